@@ -1,0 +1,44 @@
+// The task pool. A caller waits for its tasks and never for a thread, so a descheduled helper costs one task at most.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace braidflow {
+
+// A kernel returns non-zero when a check fails, with the offending value and its bound in `report`.
+using Kernel = int32_t (*)(const int64_t* arguments, int64_t task, char* scratch, int64_t* report);
+
+struct Outcome {
+  enum { kDone, kCheckFailed, kNoScratch } status = kDone;
+  int64_t report[2] = {0, 0};
+};
+
+class Pool {
+ public:
+  // The thread count includes the caller of `run`.
+  std::atomic<int> threads{1};
+
+  // Safe from several threads at once. Of several failures, the lowest task's is reported.
+  Outcome run(Kernel kernel, const int64_t* arguments, int64_t tasks, size_t scratch);
+
+ private:
+  struct Job;
+  void help(int seat);
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::vector<std::shared_ptr<Job>> jobs_;
+  std::atomic<uint64_t> generation_{0};
+  int helpers_ = 0;
+};
+
+Pool& pool();
+// A forked child has none of the parent's threads, and its locks may be held.
+void replace_pool();
+
+}  // namespace braidflow

@@ -1,0 +1,65 @@
+// The Python side of the runtime: storages, tensor handles and plans. All of it runs with the GIL held.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "allocator.h"
+#include "vm.h"
+
+namespace braidflow {
+
+namespace nb = nanobind;
+
+// Errors are worded in Python, and new tensors take the type that Python names.
+struct Hooks {
+  PyObject *tensor_type, *raise_fault, *raise_out_of_memory, *call_site;
+};
+inline Hooks hooks;
+
+// These release the GIL and answer Ctrl-C.
+void wait_until(const Clock& clock);
+void wait_for_room();
+void drain();
+
+void raise_if(const std::shared_ptr<Fault>& fault);
+// `layout` describes the tensor, for the out-of-memory message.
+Block allocate(size_t bytes, const std::string& op, nb::handle layout, uint64_t finished = UINT64_MAX);
+
+struct Storage {
+  Block block;
+  size_t bytes;
+  std::shared_ptr<Usage> usage = std::make_shared<Usage>();
+  // Set when the memory belongs to another library.
+  nb::object owner;
+  // Weak references to the tensors on this storage, kept only while its layout is private.
+  nb::object aliases = nb::none();
+  int exports = 0;
+  bool pinned = false;
+
+  Storage(Block block, size_t bytes);
+  Storage(const Storage&) = delete;
+  ~Storage();
+  bool shared() const { return exports > 0 || owner.is_valid(); }
+};
+
+nb::object new_storage(Block block, size_t bytes);
+
+// The fields of a tensor. Python's Tensor derives from it and gives them their meaning.
+struct Handle {
+  PyObject_HEAD
+  PyObject *storage, *layout, *base, *derivation, *node, *counter, *grad;
+  long long offset, logical_offset, output_index;
+  char requires_grad;
+};
+
+extern PyTypeObject* handle_type;
+inline Handle* as_handle(PyObject* object) {
+  return PyObject_TypeCheck(object, handle_type) ? reinterpret_cast<Handle*>(object) : nullptr;
+}
+nb::object new_tensor(nb::handle storage, nb::handle layout, int64_t offset = 0, int64_t logical_offset = 0);
+
+void bind_storage(nb::module_& module);
+void bind_handle(nb::module_& module);
+void bind_plan(nb::module_& module);
+
+}  // namespace braidflow

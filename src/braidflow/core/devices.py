@@ -1,0 +1,56 @@
+"""Where a tensor lives."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+_KNOWN_TYPES = ("cpu", "meta", "cuda", "mps", "xpu")
+
+
+class device:
+    """A device's name. Programs may name any of PyTorch's usual ones; tensors live on `cpu` and `meta`."""
+
+    __slots__ = ("type", "index")
+    type: str
+    index: int | None
+
+    def __init__(self, type: str | int | device, index: int | None = None) -> None:
+        if isinstance(type, int):
+            type = f"cuda:{type}"
+        if not isinstance(type, str | device):
+            raise TypeError(f"a device is a string such as 'cpu', an index or a device, not {type!r}")
+        match = re.fullmatch(r"([a-z]+)(?::(\d+))?", str(type) if index is None else f"{type}:{index}")
+        if match is None or match[1] not in _KNOWN_TYPES:
+            raise RuntimeError(f"invalid device {type!r}: expected one of {', '.join(_KNOWN_TYPES)}, or 'type:index'")
+        self.type = match[1]
+        self.index = None if match[2] is None else int(match[2])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, device) and (self.type, self.index) == (other.type, other.index)
+
+    def __hash__(self) -> int:
+        return hash((self.type, self.index))
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device(type={self.type!r}" + (")" if self.index is None else f", index={self.index})")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (str(self),)
+
+
+CPU = device("cpu")
+META = device("meta")
+
+
+def resolve(name: str | int | device | None, default: device = CPU) -> device:
+    """The one object, `CPU` or `META`, that a `device=` argument means."""
+    if name is None:
+        return default
+    kind = name.type if isinstance(name, device) else device(name).type
+    if kind not in ("cpu", "meta"):
+        raise RuntimeError(f"device '{name}' is not available: braidflow runs on 'cpu' and 'meta'")
+    return CPU if kind == "cpu" else META

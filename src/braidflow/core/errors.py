@@ -1,0 +1,9 @@
+"""The exception types that are our own."""
+
+
+class OutOfMemoryError(RuntimeError):
+    """An allocation would pass the memory budget, or the system refused it."""
+
+
+class OperandTypeError(TypeError):
+    """An op's input is neither a tensor nor a number. Python's operators answer it with `NotImplemented`."""

@@ -1,0 +1,145 @@
+"""What is known of a tensor without its data. Both records are immutable and interned: compare them with `is`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import dtypes
+from braidflow.core import strides as stride_rules
+from braidflow.core.devices import CPU, META, device
+from braidflow.core.dtypes import dtype
+from braidflow.core.shapes import MOST_DIMENSIONS, Shape, Size
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+intern_lock = threading.RLock()
+
+
+def _intern(key: tuple[Any, ...], record: Any) -> Any:
+    with intern_lock:
+        return _interned.setdefault(key, record)
+
+
+class TensorMeta:
+    """Shape, dtype and device. A Python number among an op's inputs has one too, with `is_number` set."""
+
+    __slots__ = ("shape", "dtype", "device", "is_number", "ndim", "numel", "__weakref__")
+    shape: Size
+    dtype: dtypes.dtype
+    device: device
+    is_number: bool
+    ndim: int
+    numel: int
+
+    def __new__(cls, shape: Sequence[int], dtype: dtypes.dtype, device: Any = CPU, is_number: bool = False) -> Any:
+        key = (tuple(shape), dtype, device, is_number)
+        self = _interned.get(key)
+        if self is not None:
+            return self
+        _check_shape(key[0], dtype)
+        self = object.__new__(cls)
+        self.shape, self.dtype, self.device, self.is_number = Size(shape), dtype, device, is_number
+        self.ndim, self.numel = len(shape), math.prod(shape)
+        return _intern(key, self)
+
+    def like(self, shape: Sequence[int] | None = None, dtype: dtypes.dtype | None = None) -> TensorMeta:
+        return TensorMeta(self.shape if shape is None else shape, dtype or self.dtype, self.device)
+
+    def __repr__(self) -> str:
+        return f"shape={tuple(self.shape)}, dtype={self.dtype.name}, device={self.device}"
+
+
+def _check_shape(shape: Shape, element: dtype) -> None:
+    if len(shape) > MOST_DIMENSIONS:
+        raise RuntimeError(f"a tensor has at most {MOST_DIMENSIONS} dimensions, but this one would have {len(shape)}")
+    for size in shape:
+        if size < 0:
+            raise RuntimeError(f"Trying to create tensor with negative dimension {size}: {list(shape)}")
+    if math.prod(size or 1 for size in shape) * element.itemsize >= 2**63:
+        raise RuntimeError(f"Storage size calculation overflowed with sizes={list(shape)}")
+
+
+class Layout:
+    """A meta with its strides: the logical ones, which are PyTorch's, and the physical ones, which kernels use."""
+
+    __slots__ = ("meta", "strides", "physical", "private", "contiguous", "span", "__weakref__")
+    meta: TensorMeta
+    strides: Shape
+    physical: Shape
+    private: bool
+    contiguous: bool
+    span: int
+
+    def __new__(cls, meta: TensorMeta, strides: Shape | None = None, physical: Shape | None = None) -> Any:
+        if strides is None:
+            strides = stride_rules.dense(meta.shape)
+        if physical is None or stride_rules.equivalent(meta.shape, strides, physical):
+            physical = strides
+        key = (meta, strides, physical)
+        self = _interned.get(key)
+        if self is not None:
+            return self
+        self = object.__new__(cls)
+        self.meta, self.strides, self.physical, self.private = meta, strides, physical, physical != strides
+        self.contiguous = stride_rules.equivalent(meta.shape, strides, stride_rules.dense(meta.shape))
+        self.span = stride_rules.span(meta.shape, physical)
+        return _intern(key, self)
+
+    def __repr__(self) -> str:
+        return f"{self.meta}, strides={self.strides}" + (f", physical={self.physical}" if self.private else "")
+
+
+@functools.lru_cache(maxsize=1024)
+def contiguous_layout(shape: Shape, element: dtype, place: device = CPU) -> Layout:
+    return Layout(TensorMeta(shape, element, place))
+
+
+@functools.lru_cache(maxsize=1024)
+def preserved_layout(layout: Layout, element: dtype | None = None, place: device | None = None) -> Layout:
+    """The dense layout of a new tensor that is like this one: PyTorch's `preserve_format`."""
+    shape = tuple(layout.meta.shape)
+    meta = TensorMeta(shape, element or layout.meta.dtype, place or layout.meta.device)
+    strides, physical = (
+        each if stride_rules.is_dense(shape, each) else stride_rules.for_elementwise(shape, [(shape, each)])
+        for each in (layout.strides, layout.physical)
+    )
+    return Layout(meta, strides, physical if meta.device is CPU else None)
+
+
+_NUMBERS = (
+    ((bool, np.bool_), TensorMeta((), dtypes.bool, CPU, True)),
+    (numbers.Integral, TensorMeta((), dtypes.int64, CPU, True)),
+    (numbers.Real, TensorMeta((), dtypes.float64, CPU, True)),
+)
+
+
+def number_meta(value: object) -> TensorMeta | None:
+    """None when the value is not a real number."""
+    return next((meta for kinds, meta in _NUMBERS if isinstance(value, kinds)), None)
+
+
+def result_type(*metas: TensorMeta) -> dtype:
+    """Tensors with dimensions outrank those without, and those outrank numbers, unless of a higher category."""
+    ranks: list[dtype | None] = [None, None, None]
+    for meta in metas:
+        rank = 2 if meta.is_number else 0 if meta.ndim else 1
+        own = dtypes.get_default_dtype() if meta.is_number and meta.dtype.is_floating_point else meta.dtype
+        ranks[rank] = dtypes.promote_types(ranks[rank] or own, own)
+    return max(filter(None, ranks), key=lambda each: each.category)
+
+
+def common_device(op: str, *metas: TensorMeta | None) -> device:
+    """As in PyTorch, a CPU tensor without dimensions may join tensors elsewhere."""
+    present = [meta for meta in metas if meta is not None]
+    if all(meta.device is CPU for meta in present):
+        return CPU
+    if any(meta.device is CPU and meta.ndim for meta in present):
+        raise RuntimeError(f"{op}: Expected all tensors to be on the same device, but found cpu and meta")
+    return META
