@@ -1,0 +1,174 @@
+"""The builder that a kernel's Python function receives. Python's loops unroll; the builder's stay loops."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from braidflow.core import dtypes
+from braidflow.core.dtypes import dtype
+from braidflow.kernel.ir import Function, Instruction, Parameter
+from braidflow.kernel.targets.processor import Target
+from braidflow.kernel.values import Pointer, Value, Variable
+
+
+class Builder:
+    """Emits one kernel, which runs once for each task of a launch."""
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.function = Function(name)
+        self.target = target
+        # How many float32 values fill a vector register.
+        self.lanes = target.lanes(dtypes.float32)
+        self.numbers = itertools.count()
+        self._block = self.function.body
+        self._words = 0
+        self._active: Value | None = None
+        self.task = self.value("task", dtypes.int64, 1)
+
+    # Parameters: a launch gives them by name.
+
+    def integer(self, name: str) -> Value:
+        return self._word(self._declare(Parameter(name, "integer", None)), dtypes.int64)
+
+    def integers(self, name: str, count: int) -> list[Value]:
+        first = self._declare(Parameter(name, "integer", count))
+        return [self._word(first + index, dtypes.int64) for index in range(count)]
+
+    def real(self, name: str) -> Value:
+        """A float64 argument."""
+        return self._word(self._declare(Parameter(name, "float", None)), dtypes.float64)
+
+    def buffer(self, name: str, element: dtype) -> Pointer:
+        return self.pointer_at(self._word(self._declare(Parameter(name, "buffer", None)), dtypes.int64), element)
+
+    def table(self, name: str) -> Pointer:
+        """Any number of integers and addresses, to be indexed at run time."""
+        start = self._word(self._declare(Parameter(name, "table", None)), dtypes.int64)
+        return self.pointer("arguments", dtypes.int64) + start
+
+    def _declare(self, parameter: Parameter) -> int:
+        self.function.parameters.append(parameter)
+        first = self._words
+        self._words += 1 if parameter.length is None else parameter.length
+        return first
+
+    def _word(self, index: int, element: dtype) -> Value:
+        return self.pointer("arguments", element)[index]
+
+    # Memory
+
+    def scratch(self, element: dtype) -> Pointer:
+        """The running thread's working memory, of the size that the launch asks for. It starts undefined."""
+        return self.pointer("scratch", element)
+
+    def local(self, element: dtype, count: int) -> Pointer:
+        """A small array private to the task."""
+        return self.pointer("local", element, detail=count)
+
+    def pointer_at(self, address: Value, element: dtype) -> Pointer:
+        return self.pointer("pointer", element, address)
+
+    # Values
+
+    def constant(self, number: Any, element: dtype, lanes: int = 1) -> Value:
+        if not element.is_floating_point and number != int(number):
+            raise TypeError(f"{number} is not a value of {element}")
+        return self.value("constant", dtypes.arithmetic_type(element), 1, detail=number).splat(lanes)
+
+    def vector(self, numbers: Sequence[Any], element: dtype) -> Value:
+        if len(numbers) == 1:
+            return self.constant(numbers[0], element)
+        return self.value("vector", element, len(numbers), detail=tuple(numbers))
+
+    def iota(self, lanes: int, element: dtype = dtypes.int64) -> Value:
+        return self.vector(range(lanes), element)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A mask of the first `count` lanes; `count` must fit in 32 bits."""
+        return self.iota(lanes, dtypes.int32) < count.cast(dtypes.int32)
+
+    def variable(self, initial: Any, element: dtype = dtypes.int64, lanes: int = 1) -> Variable:
+        """`element` and `lanes` apply when `initial` is a Python number."""
+        if not isinstance(initial, Value):
+            initial = self.constant(initial, element, lanes)
+        variable = Variable(self, initial.dtype, initial.lanes)
+        self._block.append(Instruction("variable", variable, ()))
+        variable.value = initial
+        return variable
+
+    def coerce(self, operand: Any, element: dtype) -> Value:
+        if not isinstance(operand, Value):
+            return self.constant(operand, element)
+        if operand.dtype is not element:
+            raise TypeError(f"{self.function.name}: expected {element} but got {operand.dtype}; use .cast()")
+        return operand
+
+    def align(self, *operands: Any) -> list[Value]:
+        """The operands with one dtype and one lane count."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        lanes = max(value.lanes for value in values)
+        return [self.coerce(operand, values[0].dtype).splat(lanes) for operand in operands]
+
+    # Control flow
+
+    def range(self, start: Any, stop: Any = None, step: Any = 1) -> Iterator[Value]:
+        """A loop with a positive step, to be used in a `for` statement, whose body then runs once."""
+        bounds = (0, start, step) if stop is None else (start, stop, step)
+        index = Value(self, dtypes.int64)
+        with self._nested("loop", index, *(self.coerce(bound, dtypes.int64) for bound in bounds)):
+            yield index
+
+    def vectors(self, start: Any, stop: Any, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+        """Covers a range as (first index, mask): a loop over whole vectors with no mask, then the masked tail."""
+        start, stop = self.coerce(start, dtypes.int64), self.coerce(stop, dtypes.int64)
+        tail = start + ((stop - start) & -lanes)
+        for index in self.range(start, tail, lanes):
+            yield index, None
+        with self.when(tail < stop):
+            outer, self._active = self._active, self.first_lanes(stop - tail, lanes)
+            yield tail, self._active
+            self._active = outer
+
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
+        """Runs a `with` block if the scalar condition holds. Results leave it through variables or memory."""
+        return self._nested("if", None, self.coerce(condition, dtypes.bool))
+
+    def check(self, condition: Value, error: type[Exception], message: str, value: Any = 0, bound: Any = 0) -> None:
+        """Fails the op unless the condition holds in every active lane. The message may use {value} and {bound}."""
+        failure = (error.__name__, message)
+        if self.function.failure not in (("", ""), failure):
+            raise ValueError(f"{self.function.name}: all the checks of one kernel must share a message")
+        self.function.failure = failure
+        failed = ~condition
+        if self._active is not None and failed.lanes > 1:
+            failed &= self._active
+        value, bound = (self.coerce(each, dtypes.int64).splat(failed.lanes) for each in (value, bound))
+        with self.when(failed.reduce(lambda first, second: first | second)):
+            for lane in self.range(failed.lanes):
+                with self.when(failed.lane(lane)):
+                    self.effect("fail", value.lane(lane), bound.lane(lane))
+
+    @contextlib.contextmanager
+    def _nested(self, opcode: str, result: Value | None, *operands: Value) -> Iterator[None]:
+        outer, self._block = self._block, []
+        outer.append(Instruction(opcode, result, operands, body=self._block))
+        yield
+        self._block = outer
+
+    # Raw instructions
+
+    def value(self, opcode: str, element: dtype, lanes: int, *operands: Any, detail: Any = None) -> Value:
+        result = Value(self, element, lanes)
+        self._block.append(Instruction(opcode, result, operands, detail))
+        return result
+
+    def pointer(self, opcode: str, element: dtype, *operands: Any, detail: Any = None) -> Pointer:
+        result = Pointer(self, element)
+        self._block.append(Instruction(opcode, result, operands, detail))
+        return result
+
+    def effect(self, opcode: str, *operands: Any, detail: Any = None) -> None:
+        self._block.append(Instruction(opcode, None, operands, detail))

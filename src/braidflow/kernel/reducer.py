@@ -1,0 +1,31 @@
+"""How a reduction folds elements, apart from the order in which a back end visits them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from braidflow.core.dtypes import dtype
+from braidflow.kernel.values import Value
+
+State = Sequence[Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A fold whose state is a tuple of values. `combine` must be associative and commutative."""
+
+    # The first input's dtype to the (dtype, value) of each part of the empty state.
+    identity: Callable[[dtype], Sequence[tuple[dtype, Any]]]
+    combine: Callable[[State, State], State]
+    # One element of each input to a state; its parts are converted to the state's dtypes.
+    element: Callable[..., State] = lambda *values: values
+    # The final state and the float64 count of elements to one value for each output.
+    finish: Callable[[State, Value], State] = lambda state, count: state
+    # Whether `element` also gets the element's row-major position among the reduced dimensions.
+    positions: bool = False
+
+
+def add_states(first: State, second: State) -> State:
+    return [one + other for one, other in zip(first, second)]

@@ -1,0 +1,1 @@
+"""What kernel IR is lowered to."""
