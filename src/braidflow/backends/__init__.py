@@ -1,0 +1,1 @@
+"""Back ends: each claims ops by name and turns them into kernel launches."""

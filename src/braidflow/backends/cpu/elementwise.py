@@ -1,0 +1,143 @@
+"""One kernel generator for every elementwise op, with any broadcasting and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from braidflow.backends.cpu import transpose
+from braidflow.backends.cpu.access import Access, Cursor, as_operand, describe, sources_by_name
+from braidflow.backends.cpu.operand import POSITION, Operand, coalesce
+from braidflow.backends.cpu.program import Program
+from braidflow.core.dtypes import dtype
+from braidflow.core.meta import Layout
+from braidflow.core.op import Op
+from braidflow.core.shapes import ceil_divide
+from braidflow.kernel import Builder, Value, kernel
+from braidflow.kernel.math import dot, minimum, unravel
+
+# Elements in a task: enough to hide claiming it, few enough that a descheduled thread holds up little.
+TASK_ELEMENTS = 1 << 14
+
+
+@kernel
+def _elementwise(
+    builder: Builder,
+    function: Callable[..., Any],
+    constants: tuple[Hashable, ...],
+    accesses: tuple[Access, ...],
+    read_as: tuple[dtype | None, ...],
+    outer_rank: int,
+) -> None:
+    """The shape is (*outer, rows, columns), and a unit of work is a block of rows and columns. Inputs come first."""
+    count = len(accesses)
+    grid = builder.integers("grid", outer_rank + 2)
+    rows, columns, row_block, column_block, units, task_units = builder.integers("extents", 6)
+    strides = builder.integers("strides", count * (outer_rank + 2))
+    cursors = [Cursor(builder, index, access, strides[index - count]) for index, access in enumerate(accesses)]
+
+    def converted(value: Value, element: dtype | None) -> Value:
+        return value if element is None else value.cast(element)
+
+    first_unit = builder.task * task_units
+    for unit in builder.range(first_unit, minimum(first_unit + task_units, units)):
+        *outer, row_index, column_index = unravel(unit, grid)
+        first_row, first_column = row_index * row_block, column_index * column_block
+        for row in builder.range(first_row, minimum(first_row + row_block, rows)):
+            starts = [dot([*outer, row], strides[index::count]) for index in range(count)]
+            uniforms = [cursor.uniform(start) for cursor, start, _ in zip(cursors, starts, read_as)]
+            last_column = minimum(first_column + column_block, columns)
+            for column, mask in builder.vectors(first_column, last_column, builder.lanes):
+                values = [
+                    converted(cursor.load(start, column, mask) if uniform is None else uniform, element)
+                    for cursor, start, uniform, element in zip(cursors, starts, uniforms, read_as)
+                ]
+                results = function(*(value.splat(builder.lanes) for value in values), *constants)
+                results = [results] if isinstance(results, Value) else results
+                for index, result in enumerate(results, len(read_as)):
+                    cursors[index].store(starts[index], column, result, mask)
+
+
+def identity(value: Value) -> Value:
+    return value
+
+
+def map_elements(
+    program: Program,
+    function: Callable[..., Any],
+    outputs: Sequence[Operand],
+    inputs: Sequence[Operand | float],
+    constants: tuple[Hashable, ...] = (),
+    read_as: Sequence[dtype | None] | None = None,
+) -> None:
+    """Stores `function(*input values, *constants)`, one value or one for each output, at every element.
+
+    Inputs broadcast to the outputs' shape. Kernels are cached by `function`, so define it once and not in a closure.
+    """
+    shape = outputs[0].shape
+    if 0 in shape:
+        return
+    if function is identity and isinstance(inputs[0], Operand) and transpose.try_copy(program, outputs[0], inputs[0]):
+        return
+    inputs = [_untransposed(program, each, outputs[0]) if isinstance(each, Operand) else each for each in inputs]
+    operands = [*(as_operand(each, shape) for each in inputs), *outputs]
+    dims = coalesce(shape, outputs[0].order, operands)
+    dims = [(1, (1,) * len(operands))] * (2 - len(dims)) + dims
+    (rows, _), (columns, column_strides) = dims[-2:]
+    column_block = min(columns, TASK_ELEMENTS)
+    row_block = min(rows, TASK_ELEMENTS // column_block)
+    grid = [*(size for size, _ in dims[:-2]), ceil_divide(rows, row_block), ceil_divide(columns, column_block)]
+    units, task_units = math.prod(grid), TASK_ELEMENTS // (row_block * column_block)
+    accesses = tuple(map(describe, operands, column_strides))
+    program.launch(
+        _elementwise(function, constants, accesses, tuple(read_as or [None] * len(inputs)), len(dims) - 2),
+        ceil_divide(units, task_units),
+        grid=grid,
+        extents=(rows, columns, row_block, column_block, units, task_units),
+        strides=[stride for _, strides in dims for stride in strides],
+        **sources_by_name([*inputs, *outputs]),
+    )
+
+
+def _untransposed(program: Program, source: Operand, output: Operand) -> Operand:
+    """Transposing a large input in registers first is far cheaper than gathering it lane by lane."""
+    if source.slot == POSITION or source.numel < TASK_ELEMENTS or not transpose.applies(output, source):
+        return source
+    turned = program.temporary(output.shape, source.dtype, output.order)
+    return turned if transpose.try_copy(program, turned, source) else source
+
+
+def copy(program: Program, destination: Operand, source: Operand | float) -> None:
+    """Copies, broadcasting and converting; a number fills."""
+    map_elements(program, identity, [destination], [source])
+
+
+def arranged(
+    program: Program, source: Operand, order: Sequence[int] | None = None, element: dtype | None = None
+) -> Operand:
+    """`source` dense in this order of dimensions and of this type: itself if it already is, or else a copy."""
+    element = element or source.dtype
+    if source.dtype is element and source.is_dense(order):
+        return source
+    result = program.temporary(source.shape, element, order)
+    copy(program, result, source)
+    return result
+
+
+def followed_order(program: Program) -> Sequence[int] | None:
+    """The physical order that an output takes from an input of its shape whose layout is private."""
+    for layout, operand in zip(program.input_layouts, program.inputs):
+        if isinstance(layout, Layout) and layout.private and layout.meta.shape == program.metas[0].shape:
+            assert operand is not None
+            if 0 not in operand.strides:
+                return operand.order
+    return None
+
+
+def schedule_expression(program: Program, op: Op, read_as: Sequence[dtype | None], *attributes: Hashable) -> None:
+    assert op.expression is not None
+    order = followed_order(program)
+    outputs = [program.output(index, order) for index in range(len(program.metas))]
+    inputs = [operand for operand in program.inputs if operand is not None]
+    map_elements(program, op.expression, outputs, inputs, attributes, read_as)

@@ -1,0 +1,134 @@
+"""A program is the list of kernel launches that computes one op for one set of layouts."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from braidflow import _native
+from braidflow._native import Kind
+from braidflow.backends.cpu.operand import Operand
+from braidflow.core import dtypes
+from braidflow.core import strides as stride_rules
+from braidflow.core.dtypes import dtype
+from braidflow.core.meta import Layout, TensorMeta
+from braidflow.kernel import Kernel
+
+Schedule = Callable[..., Any]
+S = TypeVar("S", bound=Schedule)
+
+SCHEDULES: dict[str, Schedule] = {}
+
+# Up to this much work, running on the caller's thread beats waking the worker.
+_TINY_WORK = 1 << 14
+_NUMBER_KINDS = {dtypes.bool: Kind.BOOL, dtypes.int64: Kind.INTEGER, dtypes.float64: Kind.FLOAT}
+
+
+def schedule(name: str) -> Callable[[S], S]:
+    """Claims an op with `function(program, *inputs, *attributes)`, which may decline by returning NotImplemented."""
+
+    def register(function: S) -> S:
+        SCHEDULES[name] = function
+        return function
+
+    return register
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    tasks: int
+    scratch: int
+    words: list[int]
+    # (word, slot): the slot's address, or a number's bits, is added to the word when the program runs.
+    patches: list[tuple[int, int]]
+
+
+class Program:
+    """Slots are numbered inputs first, then outputs, then temporaries."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Layout | TensorMeta | None],
+        outputs: Sequence[Layout],
+        updated: Sequence[int] = (),
+        destination: Layout | None = None,
+    ) -> None:
+        """Numbers come as metas. With a `destination`, the only output goes there and becomes the last input."""
+        self.name = name
+        self.metas = [layout.meta for layout in outputs]
+        self.input_layouts = [*inputs] if destination is None else [*inputs, destination]
+        self.output_layouts = [*outputs] if destination is None else []
+        self.inputs = [_operand(slot, each) for slot, each in enumerate(inputs)]
+        self.temporaries: list[int] = []
+        self.launches: list[Launch] = []
+        self._destination = _operand(len(inputs), destination)
+        self._kinds = dict.fromkeys(updated, Kind.UPDATE)
+        if destination is not None:
+            self._kinds[len(inputs)] = Kind.OVERWRITE
+        layouts = [each for each in (*self.input_layouts, *outputs) if isinstance(each, Layout)]
+        # Roughly the cycles that the program takes; a schedule with heavy arithmetic adds to it.
+        self.work = sum(layout.meta.numel for layout in layouts)
+
+    def output(self, index: int = 0, order: Sequence[int] | None = None) -> Operand:
+        """An output, dense in the given physical order of dimensions; by default in its logical order."""
+        if self._destination is not None:
+            return self._destination
+        layout = self.output_layouts[index]
+        if order is not None:
+            layout = Layout(layout.meta, layout.strides, stride_rules.dense(layout.meta.shape, order))
+            self.output_layouts[index] = layout
+        return Operand(len(self.inputs) + index, layout.meta.dtype, tuple(layout.meta.shape), layout.physical)
+
+    def temporary(self, shape: Sequence[int], element: dtype, order: Sequence[int] | None = None) -> Operand:
+        slot = len(self.input_layouts) + len(self.output_layouts) + len(self.temporaries)
+        self.temporaries.append(math.prod(shape) * element.itemsize)
+        return Operand(slot, element, tuple(shape), stride_rules.dense(shape, order))
+
+    def launch(self, kernel: Kernel, tasks: int, /, scratch: int = 0, **arguments: Any) -> None:
+        """Runs tasks 0 to `tasks` - 1 in any order, after all earlier launches. `scratch` is in bytes a thread."""
+        values: list[Any] = []
+        tables = []
+        for name, kind, count in kernel.parameters:
+            value = arguments[name]
+            if kind == "table":
+                tables.append((len(values), value))
+                values.append(0)
+            elif count is None:
+                values.append(float(value) if kind == "float" and not isinstance(value, Operand) else value)
+            elif len(value) == count:
+                values += value
+            else:
+                raise ValueError(f"{kernel.symbol}: {name} takes {count} values, not {len(value)}")
+        for position, table in tables:
+            values[position] = len(values)
+            values += table
+        patches = [(word, value.slot) for word, value in enumerate(values) if isinstance(value, Operand)]
+        if tasks:
+            self.launches.append(Launch(kernel, tasks, scratch, [_word(value) for value in values], patches))
+
+    def compile(self) -> Callable[[tuple[Any, ...]], Any]:
+        inputs: list[tuple[Kind, object, int, int]] = []
+        for slot, each in enumerate(self.input_layouts):
+            if isinstance(each, Layout):
+                itemsize = each.meta.dtype.itemsize
+                inputs.append((self._kinds.get(slot, Kind.READ), each, itemsize, each.span * itemsize))
+            else:
+                inputs.append((Kind.ABSENT if each is None else _NUMBER_KINDS[each.dtype], (), 0, 0))
+        outputs = [(layout, layout.span * layout.meta.dtype.itemsize) for layout in self.output_layouts]
+        steps = [(kernel.address, *fields, *kernel.failure) for kernel, *fields in self.launches]
+        return _native.Plan(self.name, inputs, outputs, self.temporaries, steps, self.work <= _TINY_WORK).run  # type: ignore[arg-type]
+
+
+def _operand(slot: int, described: Layout | TensorMeta | None) -> Operand | None:
+    if isinstance(described, Layout):
+        return Operand(slot, described.meta.dtype, tuple(described.meta.shape), described.physical)
+    return None if described is None else Operand(slot, described.dtype, (), (), is_number=True)
+
+
+def _word(value: Operand | float) -> int:
+    if isinstance(value, Operand):
+        return value.offset * value.dtype.itemsize
+    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)

@@ -1,0 +1,3 @@
+"""Layers, and the module that holds their state."""
+
+from braidflow.nn import functional

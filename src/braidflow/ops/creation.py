@@ -1,0 +1,117 @@
+"""Tensors made from a shape and a fill value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from braidflow.core import devices, dtypes, shapes, strides
+from braidflow.core.meta import Layout, contiguous_layout, result_type
+from braidflow.core.strides import memory_format as MemoryFormat
+from braidflow.ops.copying import COPY, check_representable, layout_like
+from braidflow.ops.families import meta_of
+from braidflow.ops.registration import attach, method, public
+from braidflow.tensor import Tensor, apply, memory
+
+
+def new_layout(size: Any, dtype: Any, device: Any, memory_format: MemoryFormat | None = None) -> Layout:
+    """The layout that a factory's arguments describe."""
+    shape = shapes.integers(size)
+    if any(abs(each) >= 2**63 for each in shape):
+        raise TypeError(f"the sizes {list(shape)} do not fit in 64 bits")
+    element = dtypes.get_default_dtype() if dtype is None else dtypes.checked(dtype)
+    layout = contiguous_layout(shape, element, devices.resolve(device))
+    return layout if memory_format is None else Layout(layout.meta, strides.for_format(shape, memory_format))
+
+
+def filled(name: str, layout: Layout, value: Any, requires_grad: bool = False) -> Tensor:
+    """A new tensor that holds `value` everywhere, or undefined values for None."""
+    if value is None:
+        result = memory.allocate(layout, name)
+    else:
+        value = value.item() if isinstance(value, Tensor) else value
+        check_representable(name, value, layout.meta.dtype)
+        result = apply(COPY, (value,), (layout,))
+    return result.requires_grad_() if requires_grad else result
+
+
+def _factories(name: str, value: int | None) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    def sized(
+        *sizes: Any,
+        size: Sequence[int] | None = None,
+        dtype: dtypes.dtype | None = None,
+        device: Any = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+        memory_format: MemoryFormat | None = None,
+    ) -> Tensor:
+        return filled(
+            name, new_layout(sizes if size is None else size, dtype, device, memory_format), value, requires_grad
+        )
+
+    def like(
+        input: Tensor,
+        *,
+        dtype: dtypes.dtype | None = None,
+        device: Any = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+        memory_format: MemoryFormat | None = None,
+    ) -> Tensor:
+        return filled(name, layout_like(input, dtype, device, memory_format), value, requires_grad)
+
+    def new(self: Tensor, *sizes: Any, dtype: dtypes.dtype | None = None, device: Any = None, **options: Any) -> Tensor:
+        return sized(*sizes, dtype=dtype or self.dtype, device=self.device if device is None else device, **options)
+
+    sized.__name__, like.__name__ = name, f"{name}_like"
+    attach(f"new_{name}", new)
+    return public(method=False, out=True)(sized), public(method=False)(like)
+
+
+empty, empty_like = _factories("empty", None)
+zeros, zeros_like = _factories("zeros", 0)
+ones, ones_like = _factories("ones", 1)
+
+
+@public(method=False, out=True)
+def full(
+    size: Sequence[int],
+    fill_value: Tensor | float,
+    *,
+    dtype: dtypes.dtype | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    return filled(
+        "full", new_layout(size, dtype or result_type(meta_of(fill_value)), device), fill_value, requires_grad
+    )
+
+
+@public(method=False)
+def full_like(
+    input: Tensor,
+    fill_value: Tensor | float,
+    *,
+    dtype: dtypes.dtype | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    memory_format: MemoryFormat | None = None,
+) -> Tensor:
+    return filled("full_like", layout_like(input, dtype, device, memory_format), fill_value, requires_grad)
+
+
+@method
+def new_full(
+    self: Tensor,
+    size: Sequence[int],
+    fill_value: Tensor | float,
+    *,
+    dtype: dtypes.dtype | None = None,
+    device: Any = None,
+    **options: Any,
+) -> Tensor:
+    return full(
+        size, fill_value, dtype=dtype or self.dtype, device=self.device if device is None else device, **options
+    )

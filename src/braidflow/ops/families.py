@@ -1,0 +1,202 @@
+"""Constructors that make an elementwise op one table row, with its method, `op_` and `out=` forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import dtypes, shapes
+from braidflow.core.dtypes import Category, dtype
+from braidflow.core.errors import OperandTypeError
+from braidflow.core.meta import TensorMeta, number_meta, result_type
+from braidflow.core.op import Op, Rule
+from braidflow.ops.labels import broadcast_labels
+from braidflow.ops.registration import attach, export, prepare_out
+from braidflow.tensor import Tensor, apply, apply_into, memory
+from braidflow.tensor.execution import elementwise_strides
+
+# The op's name and its inputs' common dtype, to the dtype that they are read as and the result's dtype.
+Promotion = Callable[[str, dtype], tuple[dtype, dtype]]
+
+
+def same_type(name: str, common: dtype) -> tuple[dtype, dtype]:
+    return common, common
+
+
+def to_float(name: str, common: dtype) -> tuple[dtype, dtype]:
+    return same_type(name, common if common.is_floating_point else dtypes.get_default_dtype())
+
+
+def to_bool(name: str, common: dtype) -> tuple[dtype, dtype]:
+    return common, dtypes.bool
+
+
+def only(*categories: Category) -> Promotion:
+    def promote(name: str, common: dtype) -> tuple[dtype, dtype]:
+        if common.category not in categories:
+            kinds = " or ".join(category.name.lower() for category in categories)
+            raise NotImplementedError(f"{name} is not implemented for {common}; it takes {kinds} tensors")
+        return common, common
+
+    return promote
+
+
+numeric, floating = only(Category.INTEGER, Category.FLOAT), only(Category.FLOAT)
+
+
+def elementwise(
+    name: str,
+    inputs: Sequence[str],
+    expression: Rule,
+    gradient: Sequence[Rule | None] | None,
+    reference: Rule | None = None,
+    promotion: Promotion = same_type,
+    *,
+    attributes: Sequence[str] = (),
+    linear: Sequence[Sequence[str]] = (),
+    weak: Sequence[str] = (),
+    check: Rule | None = None,
+) -> Op:
+    """The record of a broadcasting op. `weak` inputs take no part in type promotion; `check` may refuse the metas."""
+
+    def types(arguments: Sequence[Any]) -> tuple[dtype, dtype]:
+        return promotion(name, result_type(*(meta for meta, own in zip(arguments, inputs) if own not in weak)))
+
+    def infer(*arguments: Any) -> TensorMeta:
+        if check is not None:
+            check(*arguments)
+        return TensorMeta(
+            shapes.broadcast(name, *(meta.shape for meta in arguments[: len(inputs)])), types(arguments)[1]
+        )
+
+    return Op(
+        name,
+        inputs,
+        attributes,
+        infer=infer,
+        strides=elementwise_strides,
+        gradient=gradient,
+        labels=broadcast_labels,
+        linear=linear,
+        expression=expression,
+        operand_types=lambda *arguments: [types(arguments)[0]] * len(inputs),
+        reference=reference,
+    )
+
+
+def call(op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...] = (), out: Tensor | None = None) -> Tensor:
+    """Applies an elementwise op, into `out` if there is one."""
+    if out is None:
+        return apply(op, inputs, attributes)
+    shape = shapes.broadcast(op.name, *(each.shape for each in inputs if isinstance(each, Tensor)))
+    return apply_into(op, prepare_out(op.name, out, shape, inputs), inputs, attributes)
+
+
+def publish(names: Sequence[str], function: Any, in_place: Any = None) -> None:
+    """Exports `function` and attaches it, and attaches `in_place` as `name_`, under each name."""
+    for each, suffix in ((function, ""), (in_place, "_")):
+        if each is not None:
+            each.__name__ = each.__qualname__ = names[0] + suffix
+            for name in names:
+                attach(name + suffix, each)
+    for name in names:
+        export(name, function)
+
+
+def unary(
+    name: str,
+    expression: Rule,
+    gradient: Rule | None,
+    reference: Rule,
+    promotion: Promotion = to_float,
+    *,
+    aliases: Sequence[str] = (),
+    operator: str | None = None,
+    linear: bool = False,
+    inplace: bool = True,
+) -> Callable[..., Tensor]:
+    """The gradient rule's input is named `input`."""
+    op = elementwise(
+        name, ["input"], expression, gradient and [gradient], reference, promotion, linear=[["input"]] if linear else ()
+    )
+
+    def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"{name}(): argument 'input' must be Tensor, not {type(input).__name__}")
+        return apply(op, (input,)) if out is None else call(op, (input,), (), out)
+
+    def in_place(self: Tensor) -> Tensor:
+        return apply_into(op, self, (self,))
+
+    publish((name, *aliases), function, in_place if inplace else None)
+    if inplace:
+        export(name + "_", in_place)
+    if operator is not None:
+        attach(f"__{operator}__", function)
+    return function
+
+
+def binary(
+    name: str,
+    expression: Rule,
+    gradient: Sequence[Rule | None] | None,
+    reference: Rule,
+    promotion: Promotion = same_type,
+    *,
+    aliases: Sequence[str] = (),
+    operator: str | None = None,
+    linear: Sequence[Sequence[str]] = (),
+    inplace: bool = True,
+) -> Callable[..., Tensor]:
+    """The inputs are named `input` and `other`; either may be a Python number, in gradient rules too."""
+    op = elementwise(name, ["input", "other"], expression, gradient, reference, promotion, linear=linear)
+
+    def function(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+        return call(op, (input, other), (), out)
+
+    def in_place(self: Tensor, other: Tensor | float) -> Tensor:
+        return apply_into(op, self, (self, other))
+
+    publish((name, *aliases), function, in_place if inplace else None)
+    if operator is not None:
+        attach_operators(operator, op, comparison=promotion is to_bool)
+    return function
+
+
+def attach_operators(name: str, op: Op, comparison: bool = False) -> None:
+    """Python's operator of this name, such as "add", with its reflected and augmented forms."""
+
+    def retried(operator: Callable[..., Tensor], self: Tensor, other: Any) -> Tensor:
+        return operator(self, memory.from_array(other)) if isinstance(other, np.ndarray) else NotImplemented
+
+    def forward(self: Tensor, other: Any) -> Tensor:
+        try:
+            return apply(op, (self, other))
+        except OperandTypeError:
+            return retried(forward, self, other)
+
+    def reflected(self: Tensor, other: Any) -> Tensor:
+        try:
+            return apply(op, (other, self))
+        except OperandTypeError:
+            return retried(reflected, self, other)
+
+    def augmented(self: Tensor, other: Any) -> Tensor:
+        try:
+            return apply_into(op, self, (self, other))
+        except OperandTypeError:
+            return retried(augmented, self, other)
+
+    attach(f"__{name}__", forward)
+    if not comparison:
+        attach(f"__r{name}__", reflected)
+        attach(f"__i{name}__", augmented)
+
+
+def meta_of(value: Tensor | float) -> TensorMeta:
+    meta = value._layout.meta if isinstance(value, Tensor) else number_meta(value)
+    if meta is None:
+        raise OperandTypeError(f"expected a Tensor or a number, but got {type(value).__name__}")
+    return meta

@@ -1,0 +1,127 @@
+"""Publishes a function as `braidflow.<name>` and as a Tensor method, with its in-place and `out=` forms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+from braidflow.core import dtypes
+from braidflow.core.meta import contiguous_layout
+from braidflow.ops import functional_namespace, namespace
+from braidflow.tensor import Tensor, memory
+from braidflow.tensor.dispatch import is_recording
+from braidflow.tensor.methods import TensorMethods
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def export(name: str, value: Any, module: Any = namespace) -> None:
+    """Adds any object to the `braidflow` namespace, or to `functional_namespace`."""
+    if name in module.__all__:
+        raise ValueError(f"{name} is exported twice")
+    setattr(module, name, value)
+    module.__all__.append(name)
+
+
+def functional(function: F) -> F:
+    """A function of `braidflow.nn.functional`."""
+    export(function.__name__, function, functional_namespace)
+    return function
+
+
+def attach(name: str, value: Any) -> None:
+    """Adds a method or a property to Tensor."""
+    if name in vars(TensorMethods) or name in vars(Tensor):
+        raise ValueError(f"Tensor.{name} is defined twice")
+    setattr(TensorMethods, name, value)
+
+
+def method(function: F) -> F:
+    """A Tensor method with no function of the same name."""
+    attach(function.__name__, function)
+    return function
+
+
+@overload
+def public(function: F, /) -> F: ...
+@overload
+def public(
+    *, method: bool = True, out: bool = False, inplace: bool = False, aliases: Sequence[str] = ()
+) -> Callable[[F], F]: ...
+def public(
+    function: Any = None,
+    /,
+    *,
+    method: bool = True,
+    out: bool = False,
+    inplace: bool = False,
+    aliases: Sequence[str] = (),
+) -> Any:
+    """`out` and `inplace` derive those forms by computing the result and copying it."""
+
+    def register(function: F) -> F:
+        exported = _with_out(function) if out else function
+        for name in (function.__name__, *aliases):
+            export(name, exported)
+            if method:
+                attach(name, function)
+            if inplace:
+                attach(name + "_", _in_place(function))
+        return function
+
+    return register if function is None else register(function)
+
+
+def prepare_out(name: str, out: Tensor, shape: Sequence[int], inputs: Sequence[Any]) -> Tensor:
+    """Gives `out` the result's shape."""
+    if is_recording(out, *inputs):
+        raise RuntimeError(
+            f"{name}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+    if out.shape != shape:
+        same_size = out.numel() == contiguous_layout(tuple(shape), out.dtype).meta.numel and out.is_contiguous()
+        layout = contiguous_layout(tuple(shape), out.dtype, out.device)
+        memory.rebind(out, out.view(shape) if same_size else memory.allocate(layout, name))
+    return out
+
+
+def _check_cast(name: str, result: Tensor, destination: Tensor) -> None:
+    if not dtypes.can_cast(result.dtype, destination.dtype):
+        raise RuntimeError(f"{name}: result type {result.dtype} can't be cast to the output type {destination.dtype}")
+
+
+def _with_out(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
+        if out is None:
+            return result
+        pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
+        for destination, value in pairs:
+            _check_cast(function.__name__, value, destination)
+            prepare_out(function.__name__, destination, value.shape, [value]).copy_(value)
+        return tuple(out) if isinstance(result, tuple) else out
+
+    call.takes_out = True  # type: ignore[attr-defined]
+    return call
+
+
+def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    name = function.__name__ + "_"
+
+    @functools.wraps(function)
+    def call(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        # The gradient may need the value that is about to be overwritten.
+        source = self.clone() if is_recording(self, *arguments, *keywords.values()) else self
+        result = function(source, *(source if each is self else each for each in arguments), **keywords)
+        _check_cast(name, result, self)
+        if result.shape != self.shape:
+            raise RuntimeError(
+                f"{name}: the result has shape {list(result.shape)}, not the tensor's {list(self.shape)}"
+            )
+        return self.copy_(result)
+
+    call.__name__ = name
+    return call

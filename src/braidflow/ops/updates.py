@@ -1,0 +1,45 @@
+"""One fused update of many tensors: an optimizer's whole step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from braidflow.core.meta import TensorMeta
+from braidflow.core.op import Op
+from braidflow.tensor import Tensor, apply
+
+
+def _infer(*arguments: Any) -> list[TensorMeta]:
+    *inputs, _, _, width, count = arguments
+    for first in range(0, width * count, width):
+        parameter = inputs[first]
+        for other in inputs[first : first + width]:
+            if other.shape != parameter.shape or not other.dtype.is_floating_point:
+                raise RuntimeError(f"fused_update: a parameter with {parameter} has a gradient or state with {other}")
+    return []
+
+
+def _updated(inputs: int, rule: Any, constants: Any, width: int, count: int) -> list[int]:
+    return [position for position in range(width * count) if position % width != 1]
+
+
+# The inputs are `count` rows of `width` tensors, then the numbers.
+FUSED_UPDATE = Op("fused_update", ["*values"], ["rule", "constants", "width", "count"], infer=_infer, updates=_updated)
+
+
+def fused_update(
+    rule: Callable[..., Sequence[Any]],
+    rows: Sequence[Sequence[Tensor]],
+    numbers: Sequence[float],
+    constants: tuple[Hashable, ...] = (),
+) -> None:
+    """Updates each row of (parameter, gradient, *states) in place, in one pass. Call it without grad mode.
+
+    `rule(parameter, gradient, *states, *numbers, *constants)` gets kernel values of the parameter's arithmetic type,
+    and the constants as they are; it returns the new (parameter, *states). Kernels are cached by `rule` and `constants`.
+    If any gradient carries an error, nothing changes.
+    """
+    if rows:
+        inputs = (*[tensor for row in rows for tensor in row], *map(float, numbers))
+        apply(FUSED_UPDATE, inputs, (rule, constants, len(rows[0]), len(rows)))

@@ -1,0 +1,182 @@
+"""Runs an op beneath autograd. The first call for a set of layouts validates and makes a plan; later ones reuse it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from braidflow._native import Handle, launch_key, new_tensor
+from braidflow.backends.cpu.planner import build_program
+from braidflow.core import dtypes
+from braidflow.core import strides as stride_rules
+from braidflow.core.devices import META
+from braidflow.core.errors import OperandTypeError
+from braidflow.core.meta import Layout, TensorMeta, common_device, number_meta
+from braidflow.core.op import Op
+from braidflow.tensor import layouts, memory
+from braidflow.tensor.state import state
+
+Inputs = tuple[Any, ...]
+# A plan returns None when it no longer fits its inputs, and the call starts again.
+Plan = Callable[[Inputs], Any]
+Description = Layout | TensorMeta | None
+
+_MOST_PLANS = 512
+
+
+def execute(op: Op, inputs: Inputs, attributes: Inputs = ()) -> Any:
+    key = launch_key(inputs, attributes)
+    plan = op.plans.get(key)
+    if plan is None:
+        plan = _remember(op.plans, key, _make_plan(op, key, inputs, attributes))
+    result = plan(inputs)
+    return execute(op, inputs, attributes) if result is None else result
+
+
+def execute_into(op: Op, destination: Any, inputs: Inputs, attributes: Inputs = ()) -> None:
+    """Writes an elementwise op's result into `destination`, which no input may partly overlap."""
+    operands = (*inputs, destination)
+    key = launch_key(operands, attributes)
+    plan = op.plans_into.get(key)
+    if plan is None:
+        plan = _remember(op.plans_into, key, _make_plan_into(op, key, inputs, attributes))
+    if plan(operands) is None:
+        execute_into(op, destination, inputs, attributes)
+
+
+def _remember(plans: dict[Any, Plan], key: Inputs, plan: Plan) -> Plan:
+    if len(plans) >= _MOST_PLANS:
+        for old in list(plans)[: _MOST_PLANS // 4]:
+            plans.pop(old, None)
+    plans[key] = plan
+    return plan
+
+
+def _describe(op: Op, key: Inputs, inputs: Inputs) -> list[Description]:
+    """Layouts come from the key, so that the plan matches it even if another thread changes a tensor meanwhile."""
+    described: list[Description] = []
+    for entry, value in zip(key, inputs):
+        described.append(entry if isinstance(entry, Layout) else number_meta(value))
+        if described[-1] is None and (value is not None or op.expression is not None):
+            raise OperandTypeError(f"{op.name}: expected a Tensor or a number, but got {type(value).__name__}")
+    return described
+
+
+def _infer(op: Op, described: Sequence[Description], attributes: Inputs) -> list[Layout] | None:
+    metas = [each.meta if isinstance(each, Layout) else each for each in described]
+    device = common_device(op.name, *metas)
+    inferred = op.infer(*metas, *attributes)
+    if inferred is None:
+        return None
+    results = [inferred] if isinstance(inferred, TensorMeta) else inferred
+    if device is META:
+        results = [TensorMeta(meta.shape, meta.dtype, META) for meta in results]
+    strides = op.strides(results[0], *described, *attributes) if op.strides else None
+    return [Layout(meta, strides if meta.shape == results[0].shape else None) for meta in results]
+
+
+def _unpacked(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _make_plan(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> Plan:
+    described = _describe(op, key, inputs)
+    if op.geometry is not None:
+        return _view_plan(op, described, attributes)
+    outputs = _infer(op, described, attributes)
+    on_meta = any(isinstance(each, Layout) and each.meta.device is META for each in (*described, *(outputs or ())))
+    if on_meta:
+        if outputs is None:
+            raise NotImplementedError(f"{op.name}: the result's shape depends on the data, which meta tensors lack")
+        return lambda inputs: _unpacked([new_tensor(None, layout) for layout in outputs])
+    program = None if outputs is None else build_program(op, described, attributes, outputs)
+    if program is not None:
+        return program.compile()
+    if op.decomposition is not None:
+        return lambda inputs: _decompose(op, inputs, attributes)
+    if op.reference is None:
+        raise NotImplementedError(f"{op.name} is not implemented for {described}")
+    return lambda inputs: run_reference(op, inputs, attributes, outputs)
+
+
+def _make_plan_into(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> Plan:
+    described, destination = _describe(op, key, inputs), key[len(inputs)]
+    outputs = _infer(op, described, attributes)
+    assert outputs is not None
+    result, target = outputs[0].meta, destination.meta
+    if result.shape != target.shape:
+        raise RuntimeError(
+            f"{op.name}: output with shape {list(target.shape)} doesn't match the broadcast shape {list(result.shape)}"
+        )
+    if not dtypes.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(f"{op.name}: result type {result.dtype} can't be cast to the output type {target.dtype}")
+    overlaps = any(size > 1 and stride == 0 for size, stride in zip(target.shape, destination.strides))
+    if overlaps and target.numel:
+        raise RuntimeError(
+            f"{op.name}: unsupported operation: more than one element of the written-to tensor refers to a single "
+            "memory location. Please clone() the tensor before performing the operation."
+        )
+    if target.device is META:
+        return lambda inputs: ()
+    if result.device is META:
+        raise NotImplementedError(f"{op.name}: Cannot copy out of meta tensor; no data!")
+    program = build_program(op, described, attributes, outputs, destination)
+    assert program is not None, f"{op.name} cannot write into a given tensor"
+    return program.compile()
+
+
+def _decompose(op: Op, inputs: Inputs, attributes: Inputs) -> Any:
+    assert op.decomposition is not None
+    enabled, state.grad_enabled = state.grad_enabled, False
+    try:
+        results = op.decomposition(*inputs, *attributes)
+    finally:
+        state.grad_enabled = enabled
+    # The results are the op's own: neither its inputs nor views of its working values.
+    results = [results] if isinstance(results, Handle) else results
+    storages = [each._storage for each in inputs if isinstance(each, Handle)]
+    return _unpacked([memory.alias(each.detach().clone() if each._storage in storages else each) for each in results])
+
+
+def run_reference(op: Op, inputs: Inputs, attributes: Inputs, outputs: Sequence[Layout] | None) -> Any:
+    """NumPy's long tail runs on the calling thread, after waiting for just its inputs."""
+    assert op.reference is not None
+    arrays = [memory.array_view(each) if isinstance(each, Handle) else each for each in inputs]  # type: ignore[arg-type]
+    with np.errstate(all="ignore"):
+        results = op.reference(*arrays, *attributes)
+    results = results if isinstance(results, tuple) else (results,)
+    wanted: Sequence[Layout | None] = outputs or [None] * len(results)
+    return _unpacked([memory.from_array(np.asarray(each), layout, op.name) for each, layout in zip(results, wanted)])
+
+
+def _view_plan(op: Op, described: Sequence[Description], attributes: Inputs) -> Plan:
+    """The op's geometry applies to the logical and the physical strides alike."""
+    source = described[0]
+    if not isinstance(source, Layout):
+        raise TypeError(f"{op.name}: the input must be a Tensor")
+    assert op.geometry is not None
+    metas = op.infer(source.meta, *described[1:], *attributes)
+    shape = tuple(source.meta.shape)
+    logical, physical = (op.geometry(shape, strides, *attributes) for strides in (source.strides, source.physical))
+    if logical is None:
+        raise RuntimeError(
+            f"{op.name}: view size {list(metas.shape)} is not compatible with input tensor's size {list(shape)} and "
+            f"stride {list(source.strides)}. Use .reshape(...) instead."
+        )
+    if physical is None:
+        return lambda inputs: layouts.restore(inputs[0])
+    if isinstance(logical, list):
+        pieces = [(Layout(meta, own[1], real[1]), real[2], own[2]) for meta, own, real in zip(metas, logical, physical)]
+        return lambda inputs: tuple([memory.alias(inputs[0], *piece) for piece in pieces])
+    layout, shift, logical_shift = Layout(metas, logical[1], physical[1]), physical[2], logical[2]
+    if len(described) == 1:
+        return lambda inputs: memory.alias(inputs[0], layout, shift, logical_shift)
+    return lambda inputs: memory.alias(inputs[0], layout, shift * inputs[1], logical_shift * inputs[1])
+
+
+def elementwise_strides(result: TensorMeta, *arguments: Any) -> tuple[int, ...]:
+    """The `Op.strides` rule of ops whose result follows their inputs' layouts."""
+    operands = [(tuple(each.meta.shape), each.strides) for each in arguments if isinstance(each, Layout)]
+    return stride_rules.for_elementwise(tuple(result.shape), operands)

@@ -1,0 +1,118 @@
+"""Keeps the histories of views and their bases right when one of them is changed in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from braidflow._native import Handle
+from braidflow.core import strides as stride_rules
+from braidflow.core.meta import Layout
+from braidflow.core.op import Op
+from braidflow.tensor import dispatch, memory
+from braidflow.tensor.nodes import AccumulateGrad, Edge, Gradients, Node
+from braidflow.tensor.state import state
+
+if TYPE_CHECKING:
+    from braidflow.tensor.tensor import Tensor
+
+# One view op on the way from a base: the op, its other inputs, its attributes, and which output (None: the only one).
+Step = tuple[Op, tuple[Any, ...], tuple[Any, ...], int | None]
+# Views that a loop takes of views would otherwise drag an ever longer list of steps behind them.
+_MOST_STEPS = 64
+
+
+def mark_view(view: Tensor, source: Tensor, step: Step) -> None:
+    """`_derivation` holds the steps from the base and the base's node; a view made without grad mode has none."""
+    base = source if source._base is None else source._base
+    if not state.grad_enabled or (base is not source and source._derivation is None):
+        view._base = base
+        return
+    steps = (step,) if base is source else (*source._derivation[0], step)
+    if len(steps) > _MOST_STEPS:
+        steps = (dispatch.strided_step(view, base),)
+    view._base, view._derivation = base, (steps, base._node)
+
+
+def replay(steps: Sequence[Step], tensor: Tensor) -> Tensor:
+    for op, inputs, attributes, index in steps:
+        result = dispatch.apply(op, (tensor, *inputs), attributes)
+        tensor = result if index is None else result[index]
+    return tensor
+
+
+def refresh(view: Tensor) -> None:
+    """Derives the view's history again if its base has a new one."""
+    base = view._base
+    if base is None or view._derivation is None or view._derivation[1] is base._node:
+        return
+    steps = view._derivation[0]
+    enabled, state.grad_enabled = state.grad_enabled, True
+    try:
+        fresh = replay(steps, base)
+    finally:
+        state.grad_enabled = enabled
+    replace_node(view, fresh._node, fresh._output_index)
+    view._derivation = (steps, base._node)
+
+
+def edge_to(value: Any) -> Edge | None:
+    if not isinstance(value, Handle):
+        return None
+    if value._base is not None:
+        refresh(value)  # type: ignore[arg-type]
+    return (value._node, value._output_index) if value._requires_grad else None
+
+
+def replace_node(tensor: Tensor, node: Node | None, index: int = 0) -> None:
+    """`retain_grad` follows the tensor to its new history; hooks stay with the value that they were put on."""
+    old = tensor._node
+    if old is not None and old.hooks is not None and node is not None and tensor._output_index in old.hooks.retained:
+        node.own_hooks().retained[index] = old.hooks.retained.pop(tensor._output_index)
+    tensor._node, tensor._output_index, tensor._requires_grad = node, index, node is not None
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    """For an in-place op that autograd must record."""
+    base = tensor if tensor._base is None else tensor._base
+    if base._requires_grad and type(base._node) is AccumulateGrad:
+        kind = "a leaf Variable" if base is tensor else "a view of a leaf Variable"
+        raise RuntimeError(
+            f"{name}: {kind} that requires grad is being used in an in-place operation. "
+            "Use the out-of-place form, or change it under no_grad()."
+        )
+    if base is not tensor and tensor._derivation is None:
+        raise RuntimeError(
+            f"{name}: A view was created in no_grad mode and is being modified inplace with grad mode enabled. "
+            "Put both the view and the change inside no_grad(), or neither."
+        )
+
+
+def overwrite(tensor: Tensor, node: Node, index: int = 0) -> None:
+    """Gives a tensor that was changed in place its new history, and its base too."""
+    replace_node(tensor, node, index)
+    base = tensor._base
+    if base is not None:
+        steps = tensor._derivation[0]
+        replace_node(base, CopySlices(base, (node, index), steps))
+        tensor._derivation = (steps, base._node)
+
+
+class CopySlices(Node):
+    """A base, one of whose views was overwritten: the gradient inside the view goes to what was written there."""
+
+    __slots__ = ("layout", "steps")
+
+    def __init__(self, base: Tensor, written: Edge, steps: Sequence[Step]) -> None:
+        super().__init__((edge_to(base), written), (base._layout.meta,))
+        self.layout, self.steps = Layout(base._layout.meta, base._layout.strides), steps
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+        # The steps hold for the base's own strides.
+        outside = memory.allocate(self.layout, "backward")
+        if not stride_rules.is_dense(self.layout.meta.shape, self.layout.strides):
+            outside.as_strided((self.layout.span,), (1,)).zero_()
+        window = replay(self.steps, outside.copy_(grads[0]))
+        inside = window.clone()
+        window.zero_()
+        return outside, inside

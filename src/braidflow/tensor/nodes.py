@@ -1,0 +1,164 @@
+"""The autograd graph's nodes."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from braidflow._native import is_disposable
+from braidflow.core.meta import Layout, TensorMeta, preserved_layout
+from braidflow.core.strides import equivalent
+from braidflow.tensor import memory
+from braidflow.tensor.state import state
+
+if TYPE_CHECKING:
+    from braidflow.tensor.tensor import Tensor
+
+# A node and which of its outputs.
+Edge = tuple["Node", int]
+Gradients = list[Any]
+
+_sequence = itertools.count()
+
+
+class RemovableHandle:
+    """Returned by every `register_*_hook`: `remove()`, or leaving it as a context manager, ends the hook."""
+
+    _ids = itertools.count()
+
+    def __init__(self, *tables: dict[int, Any]) -> None:
+        self.id = next(self._ids)
+        self._tables = tables
+
+    def remove(self) -> None:
+        for table in self._tables:
+            table.pop(self.id, None)
+
+    def __enter__(self) -> RemovableHandle:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+class Hooks:
+    """What users attached to a node, by kind, in the order in which the kinds run."""
+
+    def __init__(self) -> None:
+        self.tensor: dict[int, tuple[int, Callable[..., Any]]] = {}
+        self.retained: dict[int, weakref.ref[Tensor]] = {}
+        self.before: dict[int, Callable[..., Any]] = {}
+        self.after: dict[int, Callable[..., Any]] = {}
+        self.accumulated: dict[int, Callable[..., Any]] = {}
+
+
+def add_hook(table: dict[int, Any], entry: Any) -> RemovableHandle:
+    handle = RemovableHandle(table)
+    table[handle.id] = entry
+    return handle
+
+
+class Node:
+    """Turns the gradients of an op's outputs into those of its inputs. Users meet it as `grad_fn`."""
+
+    __slots__ = ("edges", "metas", "sequence", "hooks", "__weakref__")
+
+    def __init__(self, edges: Sequence[Edge | None], metas: Sequence[TensorMeta]) -> None:
+        self.edges = edges
+        # Of the outputs: the gradients that arrive are summed and converted to match.
+        self.metas = metas
+        self.sequence: float = next(_sequence)
+        self.hooks: Hooks | None = None
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+        """One gradient for each edge. An entry of `grads` is None when nothing reached that output."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Drops the saved tensors."""
+
+    def name(self) -> str:
+        return type(self).__name__
+
+    def own_hooks(self) -> Hooks:
+        if self.hooks is None:
+            self.hooks = Hooks()
+        return self.hooks
+
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        return tuple(edge or (None, 0) for edge in self.edges)
+
+    def register_prehook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return add_hook(self.own_hooks().before, hook)
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return add_hook(self.own_hooks().after, hook)
+
+    def __repr__(self) -> str:
+        return f"<{self.name()} object at {id(self):#x}>"
+
+
+class AccumulateGrad(Node):
+    """A leaf's node. It refers to the leaf weakly, so that the two form no cycle."""
+
+    __slots__ = ("_leaf",)
+
+    def __init__(self, leaf: Tensor) -> None:
+        super().__init__((), (leaf._layout.meta,))
+        self._leaf = weakref.ref(leaf)
+        # Leaves go first, so that their gradients are freed or stored at once.
+        self.sequence = float("inf")
+
+    @property
+    def variable(self) -> Tensor | None:
+        return self._leaf()
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+        leaf = self._leaf()
+        if leaf is not None and leaf._requires_grad and grads[0] is not None:
+            accumulate(leaf, grads, 0)
+            for hook in list(self.hooks.accumulated.values()) if self.hooks else ():
+                hook(leaf)
+        return ()
+
+
+def accumulate(tensor: Tensor, grads: Gradients, index: int) -> None:
+    """Adds `grads[index]` to `tensor.grad`. The list is passed so that a gradient nobody else holds can be kept."""
+    if tensor._grad is not None:
+        if state.grad_enabled:
+            tensor._grad = tensor._grad + grads[index]
+        else:
+            tensor._grad.add_(grads[index])
+        return
+    layout = preserved_layout(tensor._layout)
+    if not state.grad_enabled and is_disposable(grads, index) and _same_order(grads[index], layout):
+        tensor._grad = grad = grads[index]
+        grad._layout, grad._storage.aliases = layout, None
+    else:
+        tensor._grad = memory.allocate(layout, "backward").copy_(grads[index])
+
+
+def _same_order(grad: Tensor, layout: Layout) -> bool:
+    """Whether the gradient fills its storage just as `layout` would; it may then report that layout's strides."""
+    own = grad._layout
+    if grad._requires_grad or grad._storage.nbytes != layout.span * layout.meta.dtype.itemsize:
+        return False
+    return own is layout or equivalent(layout.meta.shape, own.physical, layout.physical)
+
+
+def changed_in_place(node: Node, tensor: Tensor, version: int) -> RuntimeError:
+    return RuntimeError(
+        f"{node.name()}: one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: the tensor with {tensor._layout.meta} is at version {tensor._version}; expected version "
+        f"{version} instead. Clone it first, or use the op's out-of-place form."
+    )
+
+
+def already_released(node: Node) -> RuntimeError:
+    return RuntimeError(
+        f"{node.name()}: Trying to backward through the graph a second time, but its saved tensors have been freed. "
+        "Pass retain_graph=True to the first backward, or detach() what comes from an earlier step."
+    )
