@@ -1,0 +1,47 @@
+"""Random fills and dropout. An element's value depends on its logical position, not on layouts or threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from braidflow.backends.cpu.access import positions
+from braidflow.backends.cpu.elementwise import followed_order, map_elements
+from braidflow.backends.cpu.operand import Operand
+from braidflow.backends.cpu.program import Program, schedule
+from braidflow.core import strides
+from braidflow.kernel import Value, math, random
+
+_CYCLES_PER_ELEMENT = 4
+
+
+def _map_positions(
+    program: Program, function: Callable[..., Value], output: Operand, inputs: list[Operand], *constants: Any
+) -> None:
+    program.work += _CYCLES_PER_ELEMENT * output.numel
+    map_elements(
+        program, function, [output], [positions(output.shape, strides.dense(output.shape)), *inputs], constants
+    )
+
+
+def _drawn(position: Value, seed: Value, counter: Value, *arguments: Any) -> Value:
+    *parameters, distribution, element = arguments
+    return distribution(random.philox(seed, counter, position), element, *parameters)
+
+
+@schedule("random")
+def _random(program: Program, *arguments: Any) -> None:
+    *inputs, distribution, layout = arguments
+    program.output_layouts[:] = [layout for _ in program.output_layouts]
+    _map_positions(program, _drawn, program.output(), inputs, distribution, layout.meta.dtype)
+
+
+def _dropped(position: Value, input: Value, seed: Value, counter: Value, threshold: Value, scale: Value) -> Value:
+    word = random.philox(seed, counter, position)[0]
+    # A product, so that a dropped NaN stays one.
+    return input * math.select(word < threshold.cast(word.dtype), 0, scale.cast(input.dtype))
+
+
+@schedule("dropout")
+def _dropout(program: Program, *inputs: Operand) -> None:
+    _map_positions(program, _dropped, program.output(0, followed_order(program)), list(inputs))

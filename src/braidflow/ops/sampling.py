@@ -1,0 +1,120 @@
+"""Random ops that sort, search or reject, and so run on NumPy."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import dtypes
+from braidflow.core.meta import TensorMeta
+from braidflow.core.op import Op
+from braidflow.ops.families import floating
+from braidflow.ops.generator import Generator, next_key
+from braidflow.ops.random import check_values, rand, randint
+from braidflow.ops.registration import public
+from braidflow.tensor import Tensor, apply
+
+# Beyond this rate NumPy's counts overflow.
+_HIGHEST_RATE = 2.0**62
+
+# The order that sorts random keys.
+RANDPERM = Op(
+    "randperm",
+    ["keys"],
+    ["dtype"],
+    infer=lambda keys, dtype: keys.like(dtype=dtype),
+    reference=lambda keys, dtype: np.argsort(keys),
+)
+
+
+@public(method=False, out=True)
+def randperm(
+    n: int,
+    *,
+    generator: Generator | None = None,
+    dtype: dtypes.dtype | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    n, element = operator.index(n), dtypes.checked(dtype or dtypes.int64)
+    if n < 0:
+        raise RuntimeError(f"randperm: n must be non-negative, got {n}")
+    last = np.arange(max(n - 2, 0), n)
+    with np.errstate(all="ignore"):
+        if (last.astype(element.numpy).astype(np.float64) != last).any():
+            raise RuntimeError(f"randperm: {element} cannot hold every integer below {n}; use a wider dtype")
+    keys = randint(2**63, (n,), generator=generator, device=device)
+    return apply(RANDPERM, (keys,), (element,)).requires_grad_(requires_grad)
+
+
+def _multinomial(input: np.ndarray, uniforms: np.ndarray, count: int, replacement: bool) -> np.ndarray:
+    weights = input.astype(np.float64)
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise RuntimeError("multinomial: the probability tensor contains either `inf`, `nan` or element < 0")
+    largest = weights.max(axis=-1, keepdims=True)
+    if not largest.all():
+        raise RuntimeError("multinomial: invalid multinomial distribution (sum of probabilities <= 0)")
+    weights /= largest
+    if not replacement:
+        # Categories race with exponential times, and finish in the order of sampling without replacement.
+        return np.argsort(-np.log1p(-uniforms) / weights, axis=-1)[..., :count]
+    totals = np.cumsum(weights, axis=-1)
+    totals /= totals[..., -1:]
+    rows = zip(np.atleast_2d(totals), np.atleast_2d(uniforms))
+    return np.array([np.searchsorted(row, points, side="right") for row, points in rows]).reshape(uniforms.shape)
+
+
+MULTINOMIAL = Op(
+    "multinomial",
+    ["input", "uniforms"],
+    ["count", "replacement"],
+    infer=lambda input, uniforms, count, replacement: input.like((*input.shape[:-1], count), dtypes.int64),
+    reference=_multinomial,
+)
+
+
+@public(out=True)
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    count = operator.index(num_samples)
+    if input.ndim not in (1, 2) or not input.dtype.is_floating_point or not input.shape[-1]:
+        raise RuntimeError(f"multinomial: expected floating point weights in 1 or 2 dimensions: {input._layout.meta}")
+    if count <= 0:
+        raise RuntimeError(f"multinomial: cannot sample n_sample <= 0 samples, but got {count}")
+    if not replacement and count > input.shape[-1]:
+        raise RuntimeError(f"multinomial: cannot sample {count} of {input.shape[-1]} categories without replacement")
+    # For one sample both ways agree, and a search is cheaper than a sort.
+    searches = bool(replacement) or count == 1
+    shape = (*input.shape[:-1], count) if searches else input.shape
+    uniforms = rand(shape, generator=generator, dtype=dtypes.float64, device=input.device)
+    return apply(MULTINOMIAL, (input, uniforms), (count, searches))
+
+
+def _poisson(input: np.ndarray, seed: int, counter: int) -> np.ndarray:
+    stream = np.random.Generator(np.random.Philox(key=np.array([seed, counter], np.int64).view(np.uint64)))
+    rates = np.array(input, np.float64, order="C")
+    return np.where(rates > _HIGHEST_RATE, rates, stream.poisson(np.minimum(rates, _HIGHEST_RATE)))
+
+
+def _infer_poisson(input: TensorMeta, seed: TensorMeta, counter: TensorMeta) -> TensorMeta:
+    return input.like(dtype=floating("poisson", input.dtype)[1])
+
+
+POISSON = Op(
+    "poisson",
+    ["input", "seed", "counter"],
+    infer=_infer_poisson,
+    gradient=[lambda grad: grad.new_zeros(grad.shape), None, None],
+    reference=_poisson,
+)
+
+
+@public(method=False)
+def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
+    check_values(input, 0, math.inf, "poisson: invalid Poisson rate, expected rate to be non-negative")
+    return apply(POISSON, (input, *next_key(generator, input.device)))
