@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from braidflow.tensor.execution import elementwise_strides
 
 # The op's name and its inputs' common dtype, to the dtype that they are read as and the result's dtype.
 Promotion = Callable[[str, dtype], tuple[dtype, dtype]]
+# A call's two operands, to the inputs that its op gets.
+Preparation = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def same_type(name: str, common: dtype) -> tuple[dtype, dtype]:
@@ -44,6 +47,7 @@ def only(*categories: Category) -> Promotion:
 
 
 numeric, floating = only(Category.INTEGER, Category.FLOAT), only(Category.FLOAT)
+integral = only(Category.BOOL, Category.INTEGER)
 
 
 def elementwise(
@@ -57,12 +61,18 @@ def elementwise(
     attributes: Sequence[str] = (),
     linear: Sequence[Sequence[str]] = (),
     weak: Sequence[str] = (),
+    masks: Sequence[str] = (),
     check: Rule | None = None,
+    decomposition: Rule | None = None,
 ) -> Op:
-    """The record of a broadcasting op. `weak` inputs take no part in type promotion; `check` may refuse the metas."""
+    """The record of a broadcasting op.
+
+    `weak` inputs take no part in type promotion, nor do `masks`, which are read as bool. `check` may refuse the metas.
+    """
 
     def types(arguments: Sequence[Any]) -> tuple[dtype, dtype]:
-        return promotion(name, result_type(*(meta for meta, own in zip(arguments, inputs) if own not in weak)))
+        promoted = [meta for meta, own in zip(arguments, inputs) if own not in weak and own not in masks]
+        return promotion(name, result_type(*promoted) if promoted else dtypes.bool)
 
     def infer(*arguments: Any) -> TensorMeta:
         if check is not None:
@@ -81,7 +91,8 @@ def elementwise(
         labels=broadcast_labels,
         linear=linear,
         expression=expression,
-        operand_types=lambda *arguments: [types(arguments)[0]] * len(inputs),
+        operand_types=lambda *arguments: [dtypes.bool if own in masks else types(arguments)[0] for own in inputs],
+        decomposition=decomposition,
         reference=reference,
     )
 
@@ -92,6 +103,17 @@ def call(op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...] = (), out:
         return apply(op, inputs, attributes)
     shape = shapes.broadcast(op.name, *(each.shape for each in inputs if isinstance(each, Tensor)))
     return apply_into(op, prepare_out(op.name, out, shape, inputs), inputs, attributes)
+
+
+def require_tensor(name: str, value: Any, argument: str = "input") -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}(): argument '{argument}' must be Tensor, not {type(value).__name__}")
+    return value
+
+
+def zero_gradient(grad: Tensor) -> Tensor:
+    """The rule of a step function."""
+    return grad.new_zeros(grad.shape)
 
 
 def publish(names: Sequence[str], function: Any, in_place: Any = None) -> None:
@@ -123,8 +145,7 @@ def unary(
     )
 
     def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        if not isinstance(input, Tensor):
-            raise TypeError(f"{name}(): argument 'input' must be Tensor, not {type(input).__name__}")
+        require_tensor(name, input)
         return apply(op, (input,)) if out is None else call(op, (input,), (), out)
 
     def in_place(self: Tensor) -> Tensor:
@@ -149,48 +170,52 @@ def binary(
     operator: str | None = None,
     linear: Sequence[Sequence[str]] = (),
     inplace: bool = True,
+    masks: Sequence[str] = (),
+    prepare: Preparation | None = None,
 ) -> Callable[..., Tensor]:
     """The inputs are named `input` and `other`; either may be a Python number, in gradient rules too."""
-    op = elementwise(name, ["input", "other"], expression, gradient, reference, promotion, linear=linear)
+    op = elementwise(name, ["input", "other"], expression, gradient, reference, promotion, linear=linear, masks=masks)
 
     def function(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
-        return call(op, (input, other), (), out)
+        return call(op, (input, other) if prepare is None else prepare(input, other), (), out)
 
     def in_place(self: Tensor, other: Tensor | float) -> Tensor:
-        return apply_into(op, self, (self, other))
+        return apply_into(op, self, (self, other) if prepare is None else prepare(self, other))
 
     publish((name, *aliases), function, in_place if inplace else None)
     if operator is not None:
-        attach_operators(operator, op, comparison=promotion is to_bool)
+        run = partial(apply, op) if prepare is None else lambda operands: apply(op, prepare(*operands))
+        attach_operators(operator, run, None if promotion is to_bool else in_place)
     return function
 
 
-def attach_operators(name: str, op: Op, comparison: bool = False) -> None:
-    """Python's operator of this name, such as "add", with its reflected and augmented forms."""
+def attach_operators(name: str, run: Callable[[tuple[Any, Any]], Tensor], in_place: Rule | None) -> None:
+    """Python's operator of this name, such as "add". Comparisons have no `in_place`, nor reflected forms."""
 
     def retried(operator: Callable[..., Tensor], self: Tensor, other: Any) -> Tensor:
         return operator(self, memory.from_array(other)) if isinstance(other, np.ndarray) else NotImplemented
 
     def forward(self: Tensor, other: Any) -> Tensor:
         try:
-            return apply(op, (self, other))
+            return run((self, other))
         except OperandTypeError:
             return retried(forward, self, other)
 
     def reflected(self: Tensor, other: Any) -> Tensor:
         try:
-            return apply(op, (other, self))
+            return run((other, self))
         except OperandTypeError:
             return retried(reflected, self, other)
 
     def augmented(self: Tensor, other: Any) -> Tensor:
+        assert in_place is not None
         try:
-            return apply_into(op, self, (self, other))
+            return in_place(self, other)
         except OperandTypeError:
             return retried(augmented, self, other)
 
     attach(f"__{name}__", forward)
-    if not comparison:
+    if in_place is not None:
         attach(f"__r{name}__", reflected)
         attach(f"__i{name}__", augmented)
 

@@ -1,0 +1,120 @@
+"""Powers, roots, exponentials and logarithms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import dtypes
+from braidflow.core.meta import result_type
+from braidflow.kernel import Value, math, transcendental
+from braidflow.ops.conditionals import dropped
+from braidflow.ops.families import attach_operators, call, elementwise, meta_of, publish, require_tensor, unary
+from braidflow.tensor import Tensor, apply_into
+
+sqrt = unary("sqrt", math.sqrt, lambda grad, result: grad / (2 * result), np.sqrt)
+rsqrt = unary(
+    "rsqrt",
+    lambda x: 1 / math.sqrt(x),
+    lambda grad, result: -0.5 * grad * (result * result * result),
+    lambda x: 1 / np.sqrt(x),
+)
+exp = unary("exp", transcendental.exp, lambda grad, result: grad * result, np.exp)
+log = unary("log", transcendental.log, lambda grad, input: grad / input, np.log)
+
+# Exponents that get a kernel of their own. The fractions include the derivatives of the roots.
+_SHORTCUTS: dict[float, Callable[[Value], Value]] = {
+    0: lambda x: x.builder.constant(1, x.dtype),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+    0.5: math.sqrt,
+    -0.5: lambda x: 1 / math.sqrt(x),
+}
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By repeated squaring. A negative power is the reciprocal, rounded toward zero."""
+    builder = base.builder
+    product, square, bits = (
+        builder.variable(1, base.dtype, base.lanes),
+        builder.variable(base),
+        builder.variable(exponent),
+    )
+    for _ in builder.range(8 * base.dtype.itemsize):
+        product.value = math.select((bits.value & 1) == 1, product.value * square.value, product.value)
+        square.value = square.value * square.value
+        bits.value = bits.value >> 1
+    return math.select((exponent < 0) & (math.absolute(base) != 1), 0, product.value)
+
+
+def _power(base: Value, exponent: Value, shortcut: float | None) -> Value:
+    if shortcut is not None:
+        return _SHORTCUTS[shortcut](base)
+    if base.dtype is dtypes.bool:
+        return base | ~exponent
+    return math.library("pow", base, exponent) if base.dtype.is_floating_point else _integer_power(base, exponent)
+
+
+def _power_reference(base: Any, exponent: Any, shortcut: float | None) -> Any:
+    if np.result_type(base, exponent).kind != "i":
+        return np.power(base, exponent)
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, np.power(base, np.abs(exponent)))
+
+
+def _base_gradient(grad: Tensor, input: Tensor, exponent: Tensor | float) -> Tensor:
+    if isinstance(exponent, Tensor):
+        exponent = exponent if exponent.is_floating_point() else exponent.to(grad.dtype)
+        return dropped(grad * (exponent * power(input, exponent - 1)), exponent == 0)
+    if exponent == 0:
+        return grad.new_zeros(grad.shape)
+    return grad * (exponent * (input if exponent == 2 else power(input, exponent - 1)))
+
+
+def _exponent_gradient(grad: Tensor, input: Tensor | float, exponent: Tensor, result: Tensor) -> Tensor:
+    base = input.to(result.dtype) if isinstance(input, Tensor) else result.new_full((), input)
+    return grad * dropped(result * log(base), (base == 0) & (exponent >= 0))
+
+
+POW = elementwise(
+    "pow",
+    ["input", "exponent"],
+    _power,
+    [_base_gradient, _exponent_gradient],
+    _power_reference,
+    attributes=["shortcut"],
+)
+
+
+def _shortcut(input: Tensor | float, exponent: Tensor | float) -> tuple[float | None]:
+    if isinstance(exponent, Tensor):
+        return (None,)
+    if not result_type(meta_of(input), meta_of(exponent)).is_floating_point and exponent < 0:
+        raise RuntimeError(f"pow: Integers to negative integer powers are not allowed; use {float(exponent)} instead")
+    return (float(exponent) if exponent in _SHORTCUTS else None,)
+
+
+def power(input: Tensor | float, exponent: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    return call(POW, (input, exponent), _shortcut(input, exponent), out)
+
+
+def power_(self: Tensor, exponent: Tensor | float) -> Tensor:
+    return apply_into(POW, self, (self, exponent), _shortcut(self, exponent))
+
+
+def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return call(POW, (require_tensor("square", input), 2), (2.0,), out)
+
+
+def square_(self: Tensor) -> Tensor:
+    return power_(self, 2)
+
+
+publish(["pow"], power, power_)
+publish(["square"], square, square_)
+attach_operators("pow", lambda operands: power(*operands), power_)
