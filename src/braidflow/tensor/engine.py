@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from braidflow._native import Handle, is_disposable
 from braidflow.core.meta import TensorMeta
 from braidflow.tensor.history import edge_to
-from braidflow.tensor.nodes import AccumulateGrad, Edge, Gradients, Node, accumulate
+from braidflow.tensor.nodes import AccumulateGrad, Anomalies, Edge, Gradients, Node, accumulate
 from braidflow.tensor.state import state
 
 if TYPE_CHECKING:
@@ -124,6 +125,19 @@ def _call(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
     return list(results)
 
 
+def _call_watchfully(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
+    try:
+        results = _call(node, grads, needs)
+        for index, result in enumerate(results if Anomalies.check_nan else ()):
+            if result is not None and not result.is_meta and (result != result).any().item():
+                raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
+    except Exception:
+        site = node.hooks and node.hooks.site or "a line that ran before anomaly detection was on"
+        warnings.warn(f"Error detected in {node.name()}, whose forward call was at {site}", stacklevel=2)
+        raise
+    return results
+
+
 def _deliver(node: Node, results: list[Any], position: int, arrived: Gradients, index: int, meta: TensorMeta) -> None:
     if results[position]._layout.meta is not meta:
         results[position] = _conformed(node, results[position], meta)
@@ -144,6 +158,7 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
     users = _count_users(root)
     target_nodes = {node for node, _ in targets or ()}
     wanted = None if targets is None else _leading_to(target_nodes, list(users))
+    call = _call_watchfully if Anomalies.enabled else _call
     captured: dict[Edge, Tensor] = {}
     pending: dict[Node, Gradients] = {}
     ready: list[tuple[float, int, Node]] = [(0, 0, root)]
@@ -159,7 +174,7 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
             if not stores and node in target_nodes:
                 captured.update({(node, index): grad for index, grad in enumerate(grads) if grad is not None})
             if any(needs) or (stores and type(node) is AccumulateGrad):
-                results = _call(node, grads, needs)
+                results = call(node, grads, needs)
                 if not retain_graph:
                     node.release()
         del grads
@@ -183,10 +198,11 @@ def _run(root: Node, inputs: Any, retain_graph: bool | None, create_graph: bool,
     if inputs is not None and (not targets or None in targets):
         raise RuntimeError("One of the differentiated Tensors does not require grad, or `inputs` is empty")
     enabled, state.grad_enabled = state.grad_enabled, create_graph
+    partial, state.partial_backward = state.partial_backward, inputs is not None
     try:
         captured = _sweep(root, targets or None, create_graph if retain_graph is None else retain_graph, stores)
     finally:
-        state.grad_enabled = enabled
+        state.grad_enabled, state.partial_backward = enabled, partial
     return [captured.get(target) for target in targets]
 
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from braidflow._native import Handle
@@ -23,6 +24,7 @@ from braidflow.core.meta import number_meta
 from braidflow.core.op import Op, Rule
 from braidflow.tensor import memory
 from braidflow.tensor.nodes import Edge, Gradients, Node, already_released, changed_in_place
+from braidflow.tensor.saved import Packing, Saved
 from braidflow.tensor.state import state
 
 Getter = Callable[["OpNode", Gradients, Sequence[bool]], Any]
@@ -83,7 +85,7 @@ def recipe(op: Op, needs: tuple[bool, ...]) -> Recipe:
 
 
 class OpNode(Node):
-    __slots__ = ("op", "recipe", "attributes", "input_metas", "inputs", "results", "versions")
+    __slots__ = ("op", "recipe", "attributes", "input_metas", "inputs", "results", "versions", "packed")
 
     def __init__(self, op: Op, edges: Sequence[Edge | None], inputs: Sequence[Any], attributes: Sequence[Any]) -> None:
         """Call it before the op runs in place, and `attach` after."""
@@ -93,6 +95,7 @@ class OpNode(Node):
         self.input_metas = [each._layout.meta if isinstance(each, Handle) else number_meta(each) for each in inputs]
         self.inputs: list[Any] = [None] * len(inputs)
         self.results: Sequence[Any] = ()
+        self.packed = False
         self.versions: list[tuple[Any, int]] | None = []
         for index in self.recipe.saved_inputs:
             self.inputs[index] = value = inputs[index]
@@ -109,31 +112,58 @@ class OpNode(Node):
             # Aliases without history: the results themselves would form a cycle with this node.
             self.results = [memory.alias(result) for result in results]
             self.versions += [(result, result._counter[0]) for result in self.results]
+        if self.versions and state.packing is not None:
+            self._pack(state.packing)
+
+    def _pack(self, packing: Packing) -> None:
+        self.inputs = [Saved(each, packing) if isinstance(each, Handle) else each for each in self.inputs]  # type: ignore[arg-type]
+        self.results = [Saved(each, packing) for each in self.results]
+        self.versions, self.packed = [], True
+
+    def _unpacked(self) -> Any:
+        """Stands in for this node while its rules run, so that the unpacked tensors last no longer."""
+        name = self.name()
+        inputs = [each.load(name, edge) if type(each) is Saved else each for each, edge in zip(self.inputs, self.edges)]
+        results = [
+            each.load(name, (self, index) if self._differentiates(index) else None)
+            for index, each in enumerate(self.results)
+        ]
+        return SimpleNamespace(
+            attributes=self.attributes,
+            input_metas=self.input_metas,
+            inputs=inputs,
+            results=results,
+            result=results.__getitem__,
+        )
+
+    def _differentiates(self, index: int) -> bool:
+        limit = self.op.differentiable_outputs
+        return self.metas[index].dtype.is_floating_point and (limit is None or index < limit)
 
     def result(self, index: int) -> Any:
         saved = self.results[index]
-        limit = self.op.differentiable_outputs
-        if state.grad_enabled and saved.dtype.is_floating_point and (limit is None or index < limit):
+        if state.grad_enabled and self._differentiates(index):
             saved = memory.alias(saved)
             saved._node, saved._output_index, saved._requires_grad = self, index, True
         return saved
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Any]:
         if self.versions is None:
-            raise already_released(self)
+            raise already_released(self.name())
         for tensor, version in self.versions:
             if tensor._counter[0] != version:
-                raise changed_in_place(self, tensor, version)
+                raise changed_in_place(self.name(), tensor, version)
+        source = self._unpacked() if self.packed else self
         outputs = [None] * len(needs)
         for index, rule, getters in self.recipe.rules:
             if index is None:
-                return rule(*[getter(self, grads, needs) for getter in getters])
+                return rule(*[getter(source, grads, needs) for getter in getters])
             if needs[index]:
-                outputs[index] = rule(*[getter(self, grads, needs) for getter in getters])
+                outputs[index] = rule(*[getter(source, grads, needs) for getter in getters])
         return outputs
 
     def release(self) -> None:
-        if self.versions:
+        if self.versions or self.packed:
             self.inputs, self.results, self.versions = [], (), None
 
     def name(self) -> str:

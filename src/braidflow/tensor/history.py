@@ -23,15 +23,31 @@ _MOST_STEPS = 64
 
 
 def mark_view(view: Tensor, source: Tensor, step: Step) -> None:
-    """`_derivation` holds the steps from the base and the base's node; a view made without grad mode has none."""
+    """`_derivation` holds the steps from the base and the base's node; a view made without grad mode has none.
+
+    The steps are empty for a view whose history cannot be derived again: see `seal_view`.
+    """
     base = source if source._base is None else source._base
     if not state.grad_enabled or (base is not source and source._derivation is None):
         view._base = base
         return
-    steps = (step,) if base is source else (*source._derivation[0], step)
+    steps = (step,) if base is source else source._derivation[0] and (*source._derivation[0], step)
     if len(steps) > _MOST_STEPS:
         steps = (dispatch.strided_step(view, base),)
     view._base, view._derivation = base, (steps, base._node)
+
+
+def seal_view(view: Tensor) -> None:
+    """For a view with a gradient of the user's own, which replaying its steps would bypass."""
+    assert view._base is not None
+    view._derivation = ((), view._base._node)
+
+
+def _sealed(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"The output of a custom Function is a view (an input returned as it is counts as one), and {what}. "
+        "That would bypass the Function's backward; clone() the output first."
+    )
 
 
 def replay(steps: Sequence[Step], tensor: Tensor) -> Tensor:
@@ -47,6 +63,10 @@ def refresh(view: Tensor) -> None:
     if base is None or view._derivation is None or view._derivation[1] is base._node:
         return
     steps = view._derivation[0]
+    if not steps:
+        if base._node is None or type(base._node) is AccumulateGrad:
+            return
+        raise _sealed("its base or another view of its base has been modified inplace")
     enabled, state.grad_enabled = state.grad_enabled, True
     try:
         fresh = replay(steps, base)
@@ -86,6 +106,8 @@ def check_writable(name: str, tensor: Tensor) -> None:
             f"{name}: A view was created in no_grad mode and is being modified inplace with grad mode enabled. "
             "Put both the view and the change inside no_grad(), or neither."
         )
+    if base is not tensor and not tensor._derivation[0]:
+        raise _sealed(f"is being modified inplace by {name}")
 
 
 def overwrite(tensor: Tensor, node: Node, index: int = 0) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from braidflow._native import is_disposable
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.core.strides import equivalent
+from braidflow.runtime.faults import call_site
 from braidflow.tensor import memory
 from braidflow.tensor.state import state
 
@@ -21,6 +22,13 @@ Edge = tuple["Node", int]
 Gradients = list[Any]
 
 _sequence = itertools.count()
+
+
+class Anomalies:
+    """Anomaly detection's switches, which all threads share."""
+
+    enabled = False
+    check_nan = True
 
 
 class RemovableHandle:
@@ -52,6 +60,8 @@ class Hooks:
         self.before: dict[int, Callable[..., Any]] = {}
         self.after: dict[int, Callable[..., Any]] = {}
         self.accumulated: dict[int, Callable[..., Any]] = {}
+        # Under anomaly detection, the user's line that made the node.
+        self.site: str | None = None
 
 
 def add_hook(table: dict[int, Any], entry: Any) -> RemovableHandle:
@@ -71,6 +81,8 @@ class Node:
         self.metas = metas
         self.sequence: float = next(_sequence)
         self.hooks: Hooks | None = None
+        if Anomalies.enabled:
+            self.own_hooks().site = call_site()
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         """One gradient for each edge. An entry of `grads` is None when nothing reached that output."""
@@ -149,16 +161,16 @@ def _same_order(grad: Tensor, layout: Layout) -> bool:
     return own is layout or equivalent(layout.meta.shape, own.physical, layout.physical)
 
 
-def changed_in_place(node: Node, tensor: Tensor, version: int) -> RuntimeError:
+def changed_in_place(user: str, tensor: Tensor, version: int) -> RuntimeError:
     return RuntimeError(
-        f"{node.name()}: one of the variables needed for gradient computation has been modified by an inplace "
+        f"{user}: one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: the tensor with {tensor._layout.meta} is at version {tensor._version}; expected version "
         f"{version} instead. Clone it first, or use the op's out-of-place form."
     )
 
 
-def already_released(node: Node) -> RuntimeError:
+def already_released(user: str) -> RuntimeError:
     return RuntimeError(
-        f"{node.name()}: Trying to backward through the graph a second time, but its saved tensors have been freed. "
+        f"{user}: Trying to backward through the graph a second time, but its saved tensors have been freed. "
         "Pass retain_graph=True to the first backward, or detach() what comes from an earlier step."
     )
