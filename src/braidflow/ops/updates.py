@@ -37,9 +37,13 @@ def fused_update(
     """Updates each row of (parameter, gradient, *states) in place, in one pass. Call it without grad mode.
 
     `rule(parameter, gradient, *states, *numbers, *constants)` gets kernel values of the parameter's arithmetic type,
-    and the constants as they are; it returns the new (parameter, *states). Kernels are cached by `rule` and `constants`.
-    If any gradient carries an error, nothing changes.
+    and the constants as they are; it returns the new (parameter, *states). Kernels are cached by `rule` and
+    `constants`. If any gradient carries an error, nothing changes.
     """
-    if rows:
+    if len({(row[0]._storage, row[0]._offset) for row in rows}) < len(rows):
+        # Rows of one launch run in parallel, so a parameter that is listed twice takes its updates in turn.
+        for row in rows:
+            fused_update(rule, [row], numbers, constants)
+    elif rows:
         inputs = (*[tensor for row in rows for tensor in row], *map(float, numbers))
         apply(FUSED_UPDATE, inputs, (rule, constants, len(rows[0]), len(rows)))
