@@ -1,1 +1,14 @@
 """Optimizers and learning-rate schedulers."""
+
+from braidflow.optim.adadelta import Adadelta
+from braidflow.optim.adagrad import Adagrad
+from braidflow.optim.adam import Adam
+from braidflow.optim.adamax import Adamax
+from braidflow.optim.adamw import AdamW
+from braidflow.optim.nadam import NAdam
+from braidflow.optim.optimizer import Optimizer
+from braidflow.optim.radam import RAdam
+from braidflow.optim.rmsprop import RMSprop
+from braidflow.optim.sgd import SGD
+
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "Optimizer", "RAdam", "RMSprop"]

@@ -1,0 +1,159 @@
+"""What the built-in optimizers share: a step that updates a whole parameter group in one launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import dtypes, strides
+from braidflow.kernel import Value
+from braidflow.kernel.math import fma
+from braidflow.ops.creation import zeros_like
+from braidflow.ops.exchange import from_numpy
+from braidflow.ops.updates import fused_update
+from braidflow.optim.optimizer import Group, Optimizer, ParamsT
+from braidflow.tensor import Tensor, layouts
+from braidflow.tensor.grad_mode import enable_grad, no_grad
+
+State = dict[str, Any]
+Coefficients = dict[str, float]
+
+_NON_NEGATIVE = (
+    *("lr", "eps", "weight_decay", "momentum", "alpha", "rho"),
+    *("lr_decay", "initial_accumulator_value", "momentum_decay"),
+)
+
+
+class FusedOptimizer(Optimizer):
+    """A subclass names its buffers, computes its coefficients in Python, and gives a formula in the kernel language.
+
+    `maximize` and weight decay are applied here, before the formula. `foreach`, `fused` and `capturable` only choose
+    among PyTorch's implementations, so they are kept in the groups and have no effect.
+    """
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        _check_options(type(self).__name__, defaults)
+        super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._host_scalars.clear()
+        # Older checkpoints lack the options that came later.
+        for group in self.param_groups:
+            for option, default in self.defaults.items():
+                group.setdefault(option, default)
+
+    def _buffer_names(self, group: Group) -> tuple[str, ...]:
+        """The state that has the parameter's shape. It starts at zero."""
+        raise NotImplementedError
+
+    def _advance(self, parameter: Tensor, state: State, group: Group) -> Any:
+        """Counts a step, and returns what the coefficients depend on. Parameters that agree on it share a launch."""
+        count = self._host_scalar(parameter, state, "step", 0.0)
+        count[0] += 1
+        return count[0]
+
+    def _coefficients(self, group: Group, progress: Any) -> Coefficients:
+        """The formula's keyword arguments. A bool is compiled in; any other number is passed at run time."""
+        raise NotImplementedError
+
+    # (parameter, gradient, buffers, **coefficients) to the new parameter. It replaces the entries of `buffers`.
+    _formula: Callable[..., Value]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        with no_grad():
+            for group in self.param_groups:
+                names = self._buffer_names(group)
+                for progress, rows in self._rows_by_progress(group, names).items():
+                    self._launch(group, names, rows, self._coefficients(group, progress))
+        return loss
+
+    def _rows_by_progress(self, group: Group, names: tuple[str, ...]) -> dict[Hashable, list[list[Tensor]]]:
+        parameters = [parameter for parameter in group["params"] if parameter._grad is not None]
+        if not names:
+            return {None: [[parameter, parameter._grad] for parameter in parameters]}
+        rows: dict[Hashable, list[list[Tensor]]] = {}
+        for parameter in parameters:
+            state, layout = self.state[parameter], parameter._layout
+            row = [parameter, parameter._grad]
+            rows.setdefault(self._advance(parameter, state, group), []).append(row)
+            for name in names:
+                buffer = state.get(name)
+                if buffer is None:
+                    # Never a copy of the gradient: an error that the gradient carries would stay in the state.
+                    buffer = state[name] = zeros_like(parameter)
+                elif buffer._layout is not layout and buffer.shape == parameter.shape:
+                    # Loaded state follows the parameter's physical order, or every step would transpose it twice.
+                    layouts.rearrange(buffer, strides.order_of(layout.physical))
+                row.append(buffer)
+        return rows
+
+    def _launch(self, group: Group, names: tuple[str, ...], rows: list[list[Tensor]], given: Coefficients) -> None:
+        numbers = {name: value for name, value in given.items() if type(value) is not bool}
+        switches = tuple([item for item in given.items() if type(item[1]) is bool])
+        if group["maximize"]:
+            switches += (("maximize", True),)
+        if decay := float(group["weight_decay"]):
+            if group.get("decoupled_weight_decay"):
+                numbers["shrinkage"] = 1 - float(group["lr"]) * decay
+            else:
+                numbers["penalty"] = decay
+        fused_update(_rule, rows, list(numbers.values()), (self._formula, names, tuple(numbers), switches))
+
+    @functools.cached_property
+    def _host_scalars(self) -> dict[tuple[int, str], tuple[object, Any]]:
+        return {}
+
+    def _host_scalar(self, parameter: Tensor, state: State, name: str, initial: float) -> Any:
+        """The memory of the 0-d tensor `state[name]`, as a sequence of one number.
+
+        The tensor lives on a NumPy array, so no op on it is ever pending and Python can use it without the VM.
+        """
+        value = state.get(name, initial)
+        known = self._host_scalars.get((id(parameter), name))
+        if known is None or getattr(value, "_storage", None) is not known[0]:
+            wide = dtypes.get_default_dtype() is dtypes.float64
+            array = np.full(1, value.item() if isinstance(value, Tensor) else value, np.float64 if wide else np.float32)
+            state[name] = from_numpy(array.reshape(()))
+            known = self._host_scalars[id(parameter), name] = state[name]._storage, array.data
+        return known[1]
+
+
+def _rule(parameter: Value, gradient: Value, *rest: Any) -> list[Value]:
+    *values, formula, buffer_names, number_names, switches = rest
+    buffers = dict(zip(buffer_names, values))
+    options = dict(zip(number_names, values[len(buffers) :])) | dict(switches)
+    if options.pop("maximize", False):
+        gradient = -gradient
+    if "penalty" in options:
+        gradient = fma(parameter, options.pop("penalty"), gradient)
+    if "shrinkage" in options:
+        parameter = parameter * options.pop("shrinkage")
+    return [formula(parameter, gradient, buffers, **options), *buffers.values()]
+
+
+def average(buffers: State, name: str, sample: Value, decay: Value, weight: Value) -> Value:
+    """Advances a moving average. The weight is given apart, as float32 would compute 1 - `decay` too coarsely."""
+    buffers[name] = fma(sample, weight, buffers[name] * decay)
+    return buffers[name]
+
+
+def _check_options(name: str, options: dict[str, Any]) -> None:
+    if options["differentiable"]:
+        raise NotImplementedError(f"{name}: differentiable=True is not supported; write the update with tensor ops")
+    for option in _NON_NEGATIVE:
+        value = options.get(option, 0)
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(f"{name}: a Tensor given as {option} must have 1 element, but has {value.numel()}")
+        if not (value.item() if isinstance(value, Tensor) else value) >= 0:
+            raise ValueError(f"{name}: Invalid {option}: {value}; it must be at least 0")
+    betas = options.get("betas", (0, 0))
+    if len(betas) != 2 or not all(0 <= float(beta) < 1 for beta in betas):
+        raise ValueError(f"{name}: Invalid betas: {betas}; they must be two numbers in [0, 1)")
