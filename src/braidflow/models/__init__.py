@@ -1,1 +1,3 @@
 """Ready-made networks."""
+
+from braidflow.models.resnet import *
