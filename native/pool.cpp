@@ -27,9 +27,12 @@ struct Scratch {
   }
 };
 
-Outcome run_task(Kernel kernel, const int64_t* arguments, int64_t task, size_t bytes) {
+// Scratch lasts through a thread's tasks of one launch. Its first word starts as zero, so a kernel can note there
+// what the rest already holds.
+Outcome run_task(Kernel kernel, const int64_t* arguments, int64_t task, size_t bytes, bool first) {
   thread_local Scratch scratch;
   if (!scratch.reserve(bytes)) return {Outcome::kNoScratch, {int64_t(bytes), 0}};
+  if (first && bytes) *reinterpret_cast<int64_t*>(scratch.data) = 0;
   Outcome outcome;
   if (kernel(arguments, task, scratch.data, outcome.report)) outcome.status = Outcome::kCheckFailed;
   return outcome;
@@ -68,7 +71,7 @@ struct Pool::Job {
     for (size_t turn = 0; turn < shares.size(); ++turn) {
       Share& share = shares[(seat + turn) % shares.size()];
       for (int64_t task; (task = share.next.fetch_add(1)) < share.end; ++count) {
-        Outcome result = run_task(kernel, arguments, task, scratch);
+        Outcome result = run_task(kernel, arguments, task, scratch, count == 0);
         if (result.status == Outcome::kDone) continue;
         std::lock_guard lock(mutex);
         if (task < failed_task) failed_task = task, outcome = result;
@@ -86,7 +89,7 @@ Outcome Pool::run(Kernel kernel, const int64_t* arguments, int64_t tasks, size_t
   if (seats <= 1) {
     Outcome outcome;
     for (int64_t task = 0; task < tasks && outcome.status == Outcome::kDone; ++task)
-      outcome = run_task(kernel, arguments, task, scratch);
+      outcome = run_task(kernel, arguments, task, scratch, task == 0);
     return outcome;
   }
   auto job = std::make_shared<Job>(kernel, arguments, tasks, scratch, seats);

@@ -61,7 +61,10 @@ class Builder:
     # Memory
 
     def scratch(self, element: dtype) -> Pointer:
-        """The running thread's working memory, of the size that the launch asks for. It starts undefined."""
+        """The running thread's working memory, of the size that the launch asks for.
+
+        It lasts through the thread's tasks of one launch, and starts undefined but for a first 64-bit word of zero.
+        """
         return self.pointer("scratch", element)
 
     def local(self, element: dtype, count: int) -> Pointer:

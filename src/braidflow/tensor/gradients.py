@@ -4,6 +4,7 @@ A rule's parameters are matched by name:
 
     grad, grads        the gradient of the first output; of all the outputs (None where nothing arrived)
     result, results    the first output; all the outputs
+    statistics         the outputs after the differentiable ones, which users never see; saves no other output
     <input>            that input; for a starred name, the list of them
     <input>_meta       its TensorMeta, which saves nothing; for a starred name, the list of them
     <attribute>        that attribute
@@ -35,6 +36,7 @@ class Recipe(NamedTuple):
 
     saved_inputs: tuple[int, ...]
     saves_results: bool
+    saves_statistics: bool
     # (input position, or None for a rule that gives them all; the rule; how to get each of its arguments)
     rules: tuple[tuple[int | None, Rule, tuple[Getter, ...]], ...]
 
@@ -44,6 +46,7 @@ def _getter(op: Op, name: str, count: int, saved: set[int]) -> Getter:
         "grad": lambda node, grads, needs: grads[0],
         "grads": lambda node, grads, needs: grads,
         "needs": lambda node, grads, needs: needs,
+        "statistics": lambda node, grads, needs: node.statistics,
         "result": lambda node, grads, needs: node.result(0),
         "results": lambda node, grads, needs: [node.result(index) for index in range(len(node.results))],
     }
@@ -81,11 +84,11 @@ def recipe(op: Op, needs: tuple[bool, ...]) -> Recipe:
         parameters = rule.__code__.co_varnames[: rule.__code__.co_argcount]
         names.update(parameters)
         rules.append((index, rule, tuple(_getter(op, name, len(needs), saved) for name in parameters)))
-    return Recipe(tuple(saved), bool(names & {"result", "results"}), tuple(rules))
+    return Recipe(tuple(saved), bool(names & {"result", "results"}), "statistics" in names, tuple(rules))
 
 
 class OpNode(Node):
-    __slots__ = ("op", "recipe", "attributes", "input_metas", "inputs", "results", "versions", "packed")
+    __slots__ = ("op", "recipe", "attributes", "input_metas", "inputs", "results", "statistics", "versions", "packed")
 
     def __init__(self, op: Op, edges: Sequence[Edge | None], inputs: Sequence[Any], attributes: Sequence[Any]) -> None:
         """Call it before the op runs in place, and `attach` after."""
@@ -108,6 +111,7 @@ class OpNode(Node):
         for index, result in enumerate(results[: self.op.differentiable_outputs]):
             if result._layout.meta.dtype.is_floating_point:
                 result._node, result._output_index, result._requires_grad = self, index, True
+        self.statistics = results[self.op.differentiable_outputs :] if self.recipe.saves_statistics else ()
         if self.recipe.saves_results and self.versions is not None:
             # Aliases without history: the results themselves would form a cycle with this node.
             self.results = [memory.alias(result) for result in results]
@@ -133,6 +137,7 @@ class OpNode(Node):
             input_metas=self.input_metas,
             inputs=inputs,
             results=results,
+            statistics=self.statistics,
             result=results.__getitem__,
         )
 
@@ -164,7 +169,7 @@ class OpNode(Node):
 
     def release(self) -> None:
         if self.versions or self.packed:
-            self.inputs, self.results, self.versions = [], (), None
+            self.inputs, self.results, self.statistics, self.versions = [], (), (), None
 
     def name(self) -> str:
         return self.op.name.title().replace("_", "") + "Backward0"
