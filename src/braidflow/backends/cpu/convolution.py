@@ -1,0 +1,169 @@
+"""Convolution and its two gradients, in any number of dimensions, on channels-last activations and weights."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from braidflow.backends.cpu import depthwise
+from braidflow.backends.cpu.elementwise import arranged, copy
+from braidflow.backends.cpu.matmul import product_type, widened
+from braidflow.backends.cpu.operand import Operand
+from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed
+from braidflow.backends.cpu.program import Program, schedule
+from braidflow.backends.cpu.window import Window
+from braidflow.core.convolution import Convolution
+from braidflow.core.shapes import Shape, ceil_divide, replaced
+from braidflow.core.strides import channels_last_order
+
+# With fewer input channels than this, a tap's run is too short for the microkernel's loop.
+_FEW_CHANNELS = 16
+
+
+def _channels_last(program: Program, tensor: Operand) -> Operand:
+    return arranged(program, tensor, channels_last_order(tensor.ndim), product_type(tensor.dtype))
+
+
+def _pixel_strides(image: Operand) -> Shape:
+    return replaced(image.strides, 1)
+
+
+def _offset(position: Sequence[int], weight: Operand) -> int:
+    return sum(index * stride for index, stride in zip(position, weight.strides[2:]))
+
+
+def _simplified(window: Window) -> Window:
+    """A 1x1 window that visits every pixel is a plain matrix."""
+    if len(window.taps) != 1 or any(window.taps[0][:-1]) or window.counts[1:] != window.limits:
+        return window
+    if any(step != 1 for step in window.steps):
+        return window
+    dims = [dim for dim, count in enumerate(window.counts) if count > 1] or [0]
+    for strides in (window.strides, window.row_strides):
+        if any(strides[outer] != strides[inner] * window.counts[inner] for outer, inner in itertools.pairwise(dims)):
+            return window
+    return Window(
+        (window.rows,), (window.strides[dims[-1]],), (window.row_strides[dims[-1]],), taps=[window.taps[0][-1:]]
+    )
+
+
+def _forward_window(
+    program: Program, source: Operand, on_grid: Operand, weight: Operand, form: Convolution
+) -> tuple[Operand, Window, int]:
+    """The input made ready, the window on it, and the length of a tap's run."""
+    extents, padding, run = weight.shape[2:], form.padding, weight.shape[1]
+    if form.groups == 1 and run < _FEW_CHANNELS and extents[-1] > 1 and form.dilation[-1] == 1:
+        # On an image padded at its sides, a whole row of the filter is one contiguous run.
+        source = _padded_at_sides(program, source, padding[-1])
+        extents, padding, run = (*extents[:-1], 1), (*padding[:-1], 0), run * extents[-1]
+    else:
+        source = _channels_last(program, source)
+    taps = [
+        (*(index * step - pad for index, step, pad in zip(position, form.dilation, padding)), _offset(position, weight))
+        for position in itertools.product(*map(range, extents))
+    ]
+    counts = replaced(on_grid.shape, 1)
+    return (
+        source,
+        Window(counts, _pixel_strides(source), _pixel_strides(on_grid), source.shape[2:], form.stride, taps),
+        run,
+    )
+
+
+def _padded_at_sides(program: Program, image: Operand, pad: int) -> Operand:
+    if not pad:
+        return _channels_last(program, image)
+    last, width = image.ndim - 1, image.shape[-1]
+    shape = replaced(image.shape, last, width + 2 * pad)
+    padded = program.temporary(shape, product_type(image.dtype), channels_last_order(image.ndim))
+    copy(program, padded.narrow(last, 0, pad), 0)
+    copy(program, padded.narrow(last, pad + width, pad), 0)
+    copy(program, padded.narrow(last, pad, width), image)
+    return padded
+
+
+def _phases(result: Operand, grad: Operand, weight: Operand, form: Convolution) -> Iterator[tuple[Operand, Window]]:
+    """The input's pixels by their remainder of the stride: within one, the gradient is a stride-1 convolution."""
+    sizes = result.shape[2:]
+    for phase in itertools.product(*(range(min(step, size)) for step, size in zip(form.stride, sizes))):
+        taps = []
+        for position in itertools.product(*map(range, weight.shape[2:])):
+            reach = [
+                own + pad - index * step for own, pad, index, step in zip(phase, form.padding, position, form.dilation)
+            ]
+            if not any(distance % step for distance, step in zip(reach, form.stride)):
+                taps.append(
+                    (*(distance // step for distance, step in zip(reach, form.stride)), _offset(position, weight))
+                )
+        part = result
+        for dim, (start, step, size) in enumerate(zip(phase, form.stride, sizes), 2):
+            part = part.narrow(dim, start, ceil_divide(size - start, step), step)
+        counts = replaced(part.shape, 1)
+        yield part, Window(counts, _pixel_strides(grad), _pixel_strides(part), grad.shape[2:], (1,) * len(sizes), taps)
+
+
+def _is_depthwise(weight: Operand, form: Convolution) -> bool:
+    return form.groups > 1 and weight.shape[:2] == (form.groups, 1)
+
+
+def _filters(program: Program, weight: Operand, form: Convolution) -> Operand:
+    if _is_depthwise(weight, form):
+        return arranged(program, weight, (*range(1, weight.ndim), 0), product_type(weight.dtype))
+    return _channels_last(program, weight)
+
+
+def _row_length(weight: Operand) -> int:
+    return math.prod(weight.shape[1:])
+
+
+@schedule("convolution")
+def _forward(program: Program, input: Operand, weight: Operand, bias: Operand | None, form: Convolution) -> None:
+    order = channels_last_order(input.ndim)
+    with widened(program, program.output(0, order), order) as result:
+        weight, bias = _filters(program, weight, form), bias and arranged(program, bias, None, result.dtype)
+        source, window, run = _forward_window(program, input, result, weight, form)
+        if _is_depthwise(weight, form):
+            return depthwise.convolve(program, result, source, window, weight, bias)
+        columns, length = weight.shape[0] // form.groups, _row_length(weight)
+        groups = Batch(form.groups, weight.shape[1], columns * length, columns, columns)
+        multiply(
+            program, result, source, _simplified(window), weight.window((run, columns), (1, length)), bias, [groups]
+        )
+
+
+@schedule("transposed_convolution")
+def _input_gradient(
+    program: Program, grad: Operand, weight: Operand, bias: Operand | None, form: Convolution, size: Shape
+) -> None:
+    order = channels_last_order(grad.ndim)
+    with widened(program, program.output(0, order), order) as result:
+        grad, weight = _channels_last(program, grad), _filters(program, weight, form)
+        bias = bias and arranged(program, bias, None, result.dtype)
+        run, columns, length = weight.shape[0] // form.groups, weight.shape[1], _row_length(weight)
+        groups = Batch(form.groups, run, run * length, columns, columns)
+        for part, window in _phases(result, grad, weight, form):
+            if not window.taps:
+                copy(program, part, 0 if bias is None else bias.along(1, part.ndim))
+            elif _is_depthwise(weight, form):
+                depthwise.convolve(program, part, grad, window, weight, bias)
+            else:
+                right = weight.window((run, columns), (length, 1))
+                multiply(program, part, grad, _simplified(window), right, bias, [groups])
+
+
+@schedule("convolution_weight_grad")
+def _weight_gradient(program: Program, grad: Operand, input: Operand, form: Convolution, size: Shape) -> None:
+    order = channels_last_order(grad.ndim)
+    with widened(program, program.output(0, order), order) as result:
+        grad = _channels_last(program, grad)
+        source, window, _ = _forward_window(program, input, grad, result, form)
+        rows, length = result.shape[0] // form.groups, _row_length(result)
+        if _is_depthwise(result, form):
+            return depthwise.weight_gradient(
+                program, result.window((length, form.groups), (1, length)), grad, window, source
+            )
+        groups = Batch(form.groups, rows, result.shape[1], rows * length)
+        multiply_transposed(
+            program, result.window((rows, length), (length, 1)), grad, _simplified(window), source, [groups]
+        )

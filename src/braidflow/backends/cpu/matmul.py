@@ -1,0 +1,85 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from braidflow.backends.cpu.elementwise import arranged, copy
+from braidflow.backends.cpu.operand import Operand, coalesce
+from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed
+from braidflow.backends.cpu.program import Program, schedule
+from braidflow.backends.cpu.window import Window
+from braidflow.core import dtypes
+from braidflow.core.dtypes import dtype
+
+
+def product_type(element: dtype) -> dtype:
+    """What the product is computed in: integers wrap the same way whatever their width."""
+    return dtypes.arithmetic_type(element) if element.is_floating_point else dtypes.int64
+
+
+@contextlib.contextmanager
+def widened(program: Program, output: Operand, order: Sequence[int] | None = None) -> Iterator[Operand]:
+    """The output itself, or a stand-in of the product's type that is converted afterwards."""
+    element = product_type(output.dtype)
+    result = output if element is output.dtype else program.temporary(output.shape, element, order)
+    yield result
+    if result is not output:
+        copy(program, output, result)
+
+
+def _runs_along(matrix: Operand, dim: int) -> bool:
+    return matrix.strides[dim] == 1 or matrix.shape[dim] == 1
+
+
+def _readable(program: Program, matrix: Operand) -> Operand:
+    element = product_type(matrix.dtype)
+    if matrix.dtype is element and (_runs_along(matrix, -1) or _runs_along(matrix, -2)):
+        return matrix
+    # A batch dimension that only repeats the matrix is not worth copying.
+    distinct = [1 if stride == 0 else size for size, stride in zip(matrix.shape[:-2], matrix.strides)]
+    single = matrix.window((*distinct, *matrix.shape[-2:]), matrix.strides)
+    return arranged(program, single, None, element).expand(matrix.shape)
+
+
+def _turned(matrix: Operand) -> Operand:
+    return matrix.permute([*range(matrix.ndim - 2), -1, -2])
+
+
+def matrix_product(program: Program, result: Operand, left: Operand, right: Operand, bias: Operand | None) -> None:
+    """All have the same batch dimensions, and the result's rows are contiguous."""
+    if result.shape[-1] == 1 and result.strides[-2] == 1 and bias is None:
+        # Vectors run along the result's columns, so a single column is computed as a single row.
+        result, left, right = _turned(result), _turned(right), _turned(left)
+    left, right = _readable(program, left), _readable(program, right)
+    transposed = not _runs_along(left, -1)
+    if transposed and (bias is not None or not _runs_along(right, -1)):
+        left, transposed = arranged(program, left), False
+    dims = coalesce(result.shape, range(result.ndim - 2), [left, right, result])
+    batch = [Batch(size, *strides) for size, strides in dims] or [Batch(1)]
+    if transposed:
+        window = Window((left.shape[-1],), (right.strides[-2],), (left.strides[-1],))
+        multiply_transposed(program, result.window(result.shape[-2:], result.strides[-2:]), left, window, right, batch)
+    else:
+        window = Window((left.shape[-2],), (left.strides[-2],), (result.strides[-2],))
+        bias = bias and arranged(program, bias, None, result.dtype)
+        multiply(program, result, left, window, right.window(right.shape[-2:], right.strides[-2:]), bias, batch)
+
+
+@schedule("matmul")
+def _matmul(program: Program, left: Operand, right: Operand) -> None:
+    with widened(program, program.output()) as result:
+        left, right = (each.expand((*result.shape[:-2], *each.shape[-2:])) for each in (left, right))
+        matrix_product(program, result, left, right, None)
+
+
+@schedule("linear")
+def _linear(program: Program, input: Operand, weight: Operand, bias: Operand | None) -> None:
+    with widened(program, program.output()) as result:
+        if result.numel:
+            rows = result.numel // result.shape[-1]
+            shape = (rows, input.shape[-1])
+            matrix = input.view(shape) or arranged(program, input).window(shape, (shape[1], 1))
+            flat = result.window((rows, result.shape[-1]), (result.shape[-1], 1))
+            matrix_product(program, flat, matrix, _turned(weight), bias)

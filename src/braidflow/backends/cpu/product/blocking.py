@@ -1,0 +1,69 @@
+"""Cuts a product into tasks and cache-sized blocks. It depends on the machine, never on the thread setting."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from braidflow.backends.cpu.product.tile import Tile
+from braidflow.core.shapes import ceil_divide, round_up
+from braidflow.kernel.targets.processor import Target
+from braidflow.runtime.limits import usable_cores
+
+# Multiply-adds in a task: some tens of microseconds, so that the threads finish close together.
+_TASK_PRODUCTS = 1 << 22
+# Rows over which packing a block of the right operand costs about 2%.
+_ROWS_PER_PACKING = 384
+
+_cores = functools.cache(usable_cores)
+TUNE: dict = {}
+
+
+class Blocking(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    # How many points each of the separately summed pieces has.
+    piece: int = 0
+
+
+def _even_block(size: int, most: int, unit: int) -> int:
+    """The size of equal blocks of at most about `most`, in whole units."""
+    return round_up(ceil_divide(size, ceil_divide(size, max(most // unit, 1) * unit)), unit) if size else unit
+
+
+def _wanted_tasks(products: int) -> int:
+    return max(1, min(8 * _cores(), products // (_TASK_PRODUCTS // 8)))
+
+
+def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: int, taps: int, run: int) -> Blocking:
+    room = int(target.cache_bytes * TUNE.get("room", 0.3)) // tile.dtype.itemsize
+    taps = max(taps, 1)
+    depth = _even_block(run, room // (taps * tile.columns), tile.lanes)
+    column_block = _even_block(columns, room // (taps * min(depth, run or 1)), tile.columns)
+    wanted = ceil_divide(_wanted_tasks(batches * rows * columns * taps * run), batches)
+    if rows < _ROWS_PER_PACKING * wanted:
+        # Too few rows to share out: each thread takes its own columns, so that none are packed twice.
+        row_parts = max(1, rows // _ROWS_PER_PACKING)
+        column_block = _even_block(columns, min(column_block, columns * row_parts // wanted), tile.columns)
+    if depth < run:
+        most_rows = _ROWS_PER_PACKING
+    else:
+        most_rows = _TASK_PRODUCTS // (column_block * taps * (run or 1))
+        most_rows = min(most_rows, max(rows * ceil_divide(columns, column_block) // wanted, tile.rows))
+    return Blocking(_even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
+
+
+def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
+    room = int(target.cache_bytes * TUNE.get("troom", 0.25)) // tile.dtype.itemsize
+    depth = _even_block(points, TUNE.get("depth", 256), 1)
+    column_block = _even_block(columns, room // depth, tile.columns)
+    row_block = _even_block(rows, TUNE.get("rows", 264), 2 * tile.rows)
+    tasks = batches * ceil_divide(rows, row_block) * ceil_divide(columns, column_block)
+    wanted = _wanted_tasks(batches * rows * columns * points)
+    # A piece's result is written and read once more, which must stay small beside computing it.
+    pieces = max(1, min(ceil_divide(wanted, tasks), points // TUNE.get("piece", 384)))
+    if tasks * pieces < wanted:
+        row_block = _even_block(rows, max(row_block * tasks * pieces // wanted, 8 * tile.rows), 2 * tile.rows)
+    piece = ceil_divide(points, pieces)
+    return Blocking(row_block, column_block, _even_block(piece, TUNE.get("depth", 256), 1), piece)

@@ -1,0 +1,151 @@
+"""The loops around the microkernel. A task owns a block of the result, and packs what it needs as it goes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from braidflow.backends.cpu.product import packing
+from braidflow.backends.cpu.product.tile import Tile, by_height
+from braidflow.backends.cpu.window import WindowWalker, clear
+from braidflow.core import dtypes
+from braidflow.kernel import Builder, Pointer, Value, kernel
+from braidflow.kernel.math import dot, maximum, minimum, select, unravel
+
+
+class _Task:
+    """What both kernels work out first: the task's block, its operands' addresses, and the parts of its scratch."""
+
+    def __init__(self, builder: Builder, tile: Tile, window_rank: int, batch_rank: int, names: list[str]) -> None:
+        self.walker = WindowWalker(builder, window_rank)
+        rows, columns, self.run = builder.integers("extents", 3)
+        row_block, column_block, self.depth_block = builder.integers("blocks", 3)
+        self.pitch = builder.integer("pitch")
+        *batch, outer, inner = unravel(builder.task, grid := builder.integers("grid", batch_rank + 2))
+        rows_outermost = builder.integer("rows_outermost") > 0
+        column_index = select(rows_outermost, inner, outer)
+        self.first_row = select(rows_outermost, outer, inner) * row_block
+        self.first_column = column_index * column_block
+        self.rows = minimum(rows - self.first_row, row_block)
+        self.columns = minimum(columns - self.first_column, column_block)
+        self.batch = batch
+        # Tasks with the same identity read the same block of the right operand.
+        self.identity = (
+            1 + column_index * grid[-1] * grid[-2] * builder.integer("batches") + builder.task // (grid[-1] * grid[-2])
+        )
+        self.operands = {
+            name: builder.buffer(name, tile.dtype) + dot(batch, builder.integers(f"{name}_strides", batch_rank))
+            for name in names
+        }
+        self.packed = builder.scratch(dtypes.int64)
+        zeros, table, self.panels, self.groups = (
+            builder.scratch(tile.dtype) + offset for offset in builder.integers("regions", 4)
+        )
+        self.zeros, self.table = zeros, table.as_type(dtypes.int64)
+        if window_rank:
+            with builder.when(self.packed[0] == 0):
+                clear(builder, zeros, self.run)
+        self.builder, self.dtype = builder, tile.dtype
+
+    def address(self, line: Any, row: Any) -> Pointer:
+        return self.builder.pointer_at(self.table[line * self.pitch + row], self.dtype)
+
+
+@kernel
+def product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int, transposes: bool, has_bias: bool) -> None:
+    """result[row, column] = bias[column] + the sum over taps and k of left[row, tap][k] * right[tap][k, column]."""
+    task = _Task(builder, tile, window_rank, batch_rank, ["left", "right", "result", *["bias"] * has_bias])
+    walker, operands, stride = task.walker, task.operands, builder.integer("right_stride")
+    result = operands["result"] + task.first_column
+    walker.tabulate(task.table, task.pitch, task.first_row, task.rows, operands["left"], task.zeros, result)
+    right = operands["right"] + (task.first_column * stride if transposes else task.first_column)
+    # One pass runs even at depth zero, to write the zeros.
+    for start in builder.range(0, maximum(task.run, 1), task.depth_block):
+        depth = minimum(task.run - start, task.depth_block)
+        tap_size = depth * tile.columns
+        panel_size = walker.tap_count * tap_size
+        with builder.when((task.packed[0] != task.identity) | (depth < task.run)):
+            for tap in builder.range(walker.tap_count):
+                source, panels = right + walker.weight_offset(tap), task.panels + tap * tap_size
+                if transposes:
+                    packing.pack_columns(builder, tile, panels, panel_size, source + start, stride, depth, task.columns)
+                else:
+                    line = _lines(source + start * stride, stride)
+                    packing.pack_rows(builder, tile, panels, panel_size, line, depth, task.columns)
+        task.packed[0] = task.identity
+        for row in builder.range(0, task.rows, tile.rows):
+            for column in builder.range(0, task.columns, tile.columns):
+                panel = task.panels + column // tile.columns * panel_size
+                destination = _shifted(task, row, column)
+                for sums in by_height(builder, tile, task.rows - row):
+                    _prefetch_tile(tile, destination, sums.height)
+                    for tap in builder.range(walker.tap_count):
+                        lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
+                        sums.accumulate(depth, _reader(lines, 1), panel + tap * tap_size)
+                    bias = operands["bias"] + (task.first_column + column) if has_bias else None
+                    sums.store(destination, task.rows - row, task.columns - column, start > 0, bias)
+
+
+@kernel
+def transposed_product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int) -> None:
+    """result[row, (tap, c)] = the sum over the window's points k of left[k][row] * right[k, tap][c].
+
+    The last batch dimension cuts the points into pieces, each with a result of its own.
+    """
+    task = _Task(builder, tile, window_rank, batch_rank, ["left", "right", "result"])
+    points, piece, stride = builder.integer("points"), builder.integer("piece"), builder.integer("result_stride")
+    operands, (group_tiles, width) = task.operands, packing.group_shape(tile)
+    result = operands["result"] + (task.first_row * stride + task.first_column)
+    first = task.batch[-1] * piece
+    last = minimum(first + piece, points)
+    row_chunk = builder.integer("row_chunk")
+    for start in builder.range(first, last, task.depth_block):
+        depth = minimum(last - start, task.depth_block)
+        panel_size = depth * tile.columns
+        left = operands["left"] + task.first_row
+        task.walker.tabulate(task.table, task.pitch, start, depth, operands["right"], task.zeros, left)
+        with builder.when((task.packed[0] != task.identity) | (depth < last - first)):
+            packing.pack_runs(
+                builder,
+                tile,
+                task.panels,
+                panel_size,
+                lambda tap, k: task.address(tap + 1, k),
+                task.run,
+                depth,
+                task.first_column,
+                task.columns,
+            )
+        task.packed[0] = task.identity
+        for chunk in builder.range(0, task.rows, row_chunk):
+            rows = minimum(task.rows - chunk, row_chunk)
+            packing.pack_left(builder, tile, task.groups, _shifted(task, 0, chunk), depth, rows)
+            for row in builder.range(0, rows, tile.rows):
+                group, member = divmod(row // tile.rows, group_tiles)
+                scalars = task.groups + (group * depth * width + member * tile.rows)
+                for column in builder.range(0, task.columns, tile.columns):
+                    destination = _lines(result + ((chunk + row) * stride + column), stride)
+                    for sums in by_height(builder, tile, rows - row):
+                        _prefetch_tile(tile, destination, sums.height)
+                        reader = _reader([scalars + index for index in range(sums.height)], width)
+                        sums.accumulate(depth, reader, task.panels + column // tile.columns * panel_size)
+                        sums.store(destination, rows - row, task.columns - column, start > first, None)
+
+
+def _lines(start: Pointer, stride: Value) -> Any:
+    return lambda index: start + index * stride
+
+
+def _shifted(task: _Task, row: Any, column: Value) -> Any:
+    return lambda index: task.address(0, row + index) + column
+
+
+def _reader(lines: list[Pointer], step: int) -> Any:
+    return lambda row, k: lines[row][k * step]
+
+
+def _prefetch_tile(tile: Tile, destination: Any, height: int) -> None:
+    """The result's lines arrive while the tile is computed."""
+    for row in range(height):
+        line = destination(row)
+        for offset in range(0, tile.columns, 64 // tile.dtype.itemsize):
+            (line + offset).prefetch(write=True)

@@ -1,0 +1,161 @@
+"""Launches products. An operand here is just where the data starts: windows and strides say the rest."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from braidflow.backends.cpu.elementwise import copy
+from braidflow.backends.cpu.operand import Operand
+from braidflow.backends.cpu.product import kernels
+from braidflow.backends.cpu.product.blocking import Blocking, block_product, block_transposed
+from braidflow.backends.cpu.product.packing import group_shape
+from braidflow.backends.cpu.product.tile import Tile, choose_tile
+from braidflow.backends.cpu.program import Program
+from braidflow.backends.cpu.reduction import reduce_elements
+from braidflow.backends.cpu.window import Window
+from braidflow.core.shapes import ceil_divide, round_up
+from braidflow.kernel import Kernel
+from braidflow.kernel.reducer import Reducer, add_states
+from braidflow.kernel.targets.processor import current_target
+
+# Multiply-adds that take about as long as touching one element does.
+_PRODUCTS_PER_WORK = 16
+_ROW_CHUNK_GROUPS = 22
+
+SUM_OF_PIECES = Reducer(lambda element: [(element, 0)], add_states)
+
+
+class Batch(NamedTuple):
+    """A dimension of independent products, with each operand's stride along it."""
+
+    size: int
+    left: int = 0
+    right: int = 0
+    result: int = 0
+    bias: int = 0
+
+
+def _launch(
+    program: Program,
+    kernel: Kernel,
+    tile: Tile,
+    window: Window,
+    batch: Sequence[Batch],
+    extents: tuple[int, int, int],
+    blocking: Blocking,
+    table_rows: int,
+    packed: tuple[int, int],
+    **arguments: Any,
+) -> None:
+    rows, columns, run = extents
+    itemsize = tile.dtype.itemsize
+    pitch = round_up(table_rows + tile.rows, 8)
+    sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, *packed]
+    *regions, end = itertools.accumulate(round_up(size, 64 // itemsize) for size in sizes)
+    grid = [ceil_divide(rows, blocking.rows), ceil_divide(columns, blocking.columns)]
+    batches = math.prod(each.size for each in batch)
+    program.launch(
+        kernel,
+        batches * math.prod(grid),
+        scratch=end * itemsize,
+        extents=extents,
+        blocks=blocking[:3],
+        pitch=pitch,
+        grid=[*(each.size for each in batch), *reversed(grid)],
+        rows_outermost=0,
+        batches=batches,
+        regions=regions,
+        **{f"{name}_strides": [getattr(each, name) for each in batch] for name in Batch._fields[1:]},
+        **window.arguments(),
+        **arguments,
+    )
+
+
+def multiply(
+    program: Program,
+    result: Operand,
+    left: Operand,
+    window: Window,
+    right: Operand,
+    bias: Operand | None = None,
+    batch: Sequence[Batch] = (Batch(1),),
+) -> None:
+    """Each row of the window on `left` times `right`, which is one tap's (run, columns) matrix with a unit stride.
+
+    The result's rows lie on the window's grid; they and the bias are contiguous.
+    """
+    (run, columns), taps, target = right.shape, len(window.taps), current_target()
+    batches = math.prod(each.size for each in batch)
+    if not window.rows * columns * batches:
+        return
+    tile = choose_tile(target, result.dtype, columns)
+    blocking = block_product(target, tile, batches, window.rows, columns, taps, run)
+    transposes = columns > 1 and right.strides[1] != 1
+    program.work += batches * window.rows * round_up(columns, tile.columns) * taps * run // _PRODUCTS_PER_WORK
+    _launch(
+        program,
+        kernels.product(tile, window.rank, len(batch), transposes, bias is not None),
+        tile,
+        window,
+        batch,
+        (window.rows, columns, run),
+        blocking,
+        blocking.rows,
+        (taps * blocking.depth * blocking.columns, 0),
+        left=left,
+        right=right,
+        result=result,
+        bias=bias,
+        right_stride=right.strides[transposes],
+    )
+
+
+def multiply_transposed(
+    program: Program,
+    result: Operand,
+    left: Operand,
+    window: Window,
+    right: Operand,
+    batch: Sequence[Batch] = (Batch(1),),
+) -> None:
+    """The sum over the window's points of a run of `left`, on its grid, times the taps of `right` laid end to end.
+
+    `result` is (rows, taps x run), with contiguous rows.
+    """
+    (rows, columns), points, target = result.shape, window.rows, current_target()
+    batches = math.prod(each.size for each in batch)
+    whole = result.window(
+        [*(each.size for each in batch), rows, columns], [*(each.result for each in batch), *result.strides]
+    )
+    if not whole.numel or not points:
+        return copy(program, whole, 0)
+    tile = choose_tile(target, result.dtype, columns)
+    blocking = block_transposed(target, tile, batches, rows, columns, points)
+    pieces = ceil_divide(points, blocking.piece)
+    written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), result.dtype)
+    batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
+    group_tiles, width = group_shape(tile)
+    program.work += batches * rows * round_up(columns, tile.columns) * points // _PRODUCTS_PER_WORK
+    _launch(
+        program,
+        kernels.transposed_product(tile, window.rank, len(batch) + 1),
+        tile,
+        window,
+        [*batch, Batch(pieces, result=written.strides[0])],
+        (rows, columns, columns // len(window.taps)),
+        blocking,
+        blocking.depth,
+        (blocking.depth * blocking.columns, blocking.depth * width * _ROW_CHUNK_GROUPS),
+        left=left,
+        right=right,
+        result=written,
+        result_stride=written.strides[-2],
+        points=points,
+        piece=blocking.piece,
+        row_chunk=_ROW_CHUNK_GROUPS * group_tiles * tile.rows,
+    )
+    if pieces > 1:
+        reduce_elements(program, SUM_OF_PIECES, [whole], [written], [0])

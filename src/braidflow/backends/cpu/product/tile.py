@@ -1,0 +1,110 @@
+"""The microkernel: a tile of the result held in registers while one operand is broadcast against the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from braidflow.core.dtypes import dtype
+from braidflow.core.shapes import ceil_divide
+from braidflow.kernel import Builder, Pointer, Value
+from braidflow.kernel.math import fma, minimum, select
+from braidflow.kernel.targets.processor import Target
+
+# Each row needs a general register for its address.
+_MOST_ROWS = 8
+
+
+class Tile(NamedTuple):
+    dtype: dtype
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def heights(self) -> list[int]:
+        """The row counts that get code of their own, so that a last, short tile wastes little."""
+        return sorted({ceil_divide(self.rows * thirds, 3) for thirds in (1, 2, 3)})
+
+
+def choose_tile(target: Target, element: dtype, columns: int) -> Tile:
+    """The tile that wastes least on this many columns. Registers hold it, one row of the panel and one broadcast."""
+
+    def cost(tile: Tile) -> float:
+        loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
+        return ceil_divide(columns, tile.columns) * tile.columns * (1 + loads_per_product / 4 + 0.02 / tile.vectors)
+
+    tiles = [
+        Tile(element, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, target.lanes(element))
+        for vectors in range(1, target.registers // 8 + 1)
+    ]
+    return min(tiles, key=cost)
+
+
+class Accumulators:
+    def __init__(self, builder: Builder, tile: Tile, height: int) -> None:
+        self.builder, self.tile, self.height = builder, tile, height
+        self.rows = [[builder.variable(0, tile.dtype, tile.lanes) for _ in range(tile.vectors)] for _ in range(height)]
+
+    def accumulate(self, depth: Value, left: Callable[[int, Value], Value], panel: Pointer) -> None:
+        """Adds `left(row, k)` times row k of the packed panel, for every k."""
+        tile = self.tile
+        for k in self.builder.range(depth):
+            right = [
+                (panel + k * tile.columns + vector * tile.lanes).load(tile.lanes) for vector in range(tile.vectors)
+            ]
+            for row, sums in enumerate(self.rows):
+                scalar = left(row, k).splat(tile.lanes)
+                for total, vector in zip(sums, right):
+                    total.value = fma(scalar, vector, total.value)
+
+    def store(
+        self,
+        address: Callable[[int | Value], Pointer],
+        rows: Value,
+        columns: Value,
+        continues: Value,
+        bias: Pointer | None,
+    ) -> None:
+        """Writes the tile plus what is already there if it `continues` a sum, and otherwise plus the bias."""
+        builder, tile = self.builder, self.tile
+
+        def addend(destination: Pointer) -> Pointer:
+            if bias is None:
+                return destination
+            return builder.pointer_at(select(continues, destination.address(), bias.address()), tile.dtype)
+
+        adds = continues | (bias is not None)
+        whole = (rows >= tile.rows) & (columns >= tile.columns) & (self.height == tile.rows)
+        if self.height == tile.rows:
+            for adding in (True, False) if bias is None else (True,):
+                with builder.when(whole & (adds == adding)):
+                    for row, sums in enumerate(self.rows):
+                        destination = address(row)
+                        source = addend(destination)
+                        for offset, total in zip(range(0, tile.columns, tile.lanes), sums):
+                            value = total.value + (source + offset).load(tile.lanes) if adding else total.value
+                            (destination + offset).store(value)
+        with builder.when(~whole):
+            spilled = builder.local(tile.dtype, self.height * tile.columns)
+            for index, total in enumerate(total for sums in self.rows for total in sums):
+                (spilled + index * tile.lanes).store(total.value)
+            for line in builder.range(minimum(rows, self.height)):
+                destination = address(line)
+                for column, mask in builder.vectors(0, minimum(columns, tile.columns), tile.lanes):
+                    result = builder.variable((spilled + line * tile.columns + column).load(tile.lanes))
+                    with builder.when(adds):
+                        result.value += (addend(destination) + column).load(tile.lanes, mask)
+                    (destination + column).store(result.value, mask)
+
+
+def by_height(builder: Builder, tile: Tile, rows: Value) -> Iterator[Accumulators]:
+    """Branches to the shortest tile that covers the rows that are left."""
+    heights: Sequence[int] = tile.heights
+    for below, height in zip([0, *heights], heights):
+        with builder.when((rows > below) & (rows <= height) if height < tile.rows else rows > below):
+            yield Accumulators(builder, tile, height)

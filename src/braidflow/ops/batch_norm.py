@@ -1,0 +1,233 @@
+"""Batch and instance normalisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from braidflow.core import dtypes, strides
+from braidflow.core.meta import Layout, TensorMeta
+from braidflow.core.op import Op
+from braidflow.core.shapes import Shape
+from braidflow.ops.families import elementwise
+from braidflow.ops.registration import functional
+from braidflow.tensor import Tensor, apply
+from braidflow.tensor.execution import execute_into
+from braidflow.tensor.state import state
+
+
+def _others(tensor: Tensor) -> Shape:
+    return (0, *range(2, tensor.ndim))
+
+
+def _along(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.view(vector.shape[0], *[1] * (like.ndim - 2))
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(dtypes.arithmetic_type(tensor.dtype))
+
+
+def _statistic(input: TensorMeta, **vectors: TensorMeta | None) -> TensorMeta:
+    """Checks the per-channel inputs, and describes a per-channel result."""
+    if not input.dtype.is_floating_point:
+        raise NotImplementedError(f"batch_norm is not implemented for {input.dtype}; convert it with .float()")
+    wide = dtypes.arithmetic_type(input.dtype)
+    for name, vector in vectors.items():
+        if vector is not None and vector.shape != input.shape[1:2]:
+            raise RuntimeError(
+                f"batch_norm: {name} should contain {input.shape[1]} elements for an input of shape "
+                f"{list(input.shape)}, but its shape is {list(vector.shape)}"
+            )
+        if vector is not None and vector.dtype not in (input.dtype, wide):
+            raise RuntimeError(f"batch_norm: the input is {input.dtype} but {name} is {vector.dtype}; convert one")
+    return input.like(input.shape[1:2], wide)
+
+
+def _strides(result: TensorMeta, input: Layout, *rest: Any) -> Shape:
+    last = not input.contiguous and strides.looks_channels_last(result.shape, input.strides)
+    return strides.dense(result.shape, strides.channels_last_order(result.ndim) if last else None)
+
+
+def _affine(normalized: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled = normalized if weight is None else normalized * _along(weight, normalized)
+    return scaled if bias is None else scaled + _along(bias, normalized)
+
+
+def _moments(input: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    mean = _wide(input).mean(_others(input))
+    centered = input - _along(mean, input)
+    variance = (centered * centered).mean(_others(input))
+    return mean, (variance + eps).rsqrt(), variance
+
+
+def _training(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    mean, inverse_deviation, variance = _moments(input, eps)
+    result = _affine((input - _along(mean, input)) * _along(inverse_deviation, input), weight, bias)
+    count = input.numel() // input.shape[1]
+    return result.to(input.dtype), mean, inverse_deviation, variance * count / (count - 1)
+
+
+def _inference(
+    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    normalized = (_wide(input) - _along(mean, input)) * _along((_wide(variance) + eps).rsqrt(), input)
+    return _affine(normalized, weight, bias).to(input.dtype)
+
+
+def _backward(
+    incoming: Tensor, input: Tensor, weight: Tensor | None, mean: Tensor, inverse_deviation: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    normalized = (input - _along(mean, input)) * _along(inverse_deviation, input)
+    weight_grad, bias_grad = (incoming * normalized).sum(_others(input)), _wide(incoming).sum(_others(input))
+    explained = _affine(normalized, weight_grad, bias_grad) / (input.numel() // input.shape[1])
+    input_grad = _affine((incoming - explained) * _along(inverse_deviation, input), weight, None)
+    return input_grad.to(input.dtype), weight_grad, bias_grad
+
+
+def _training_gradient(
+    grad: Tensor, input: Tensor, weight: Tensor | None, eps: float, statistics: Sequence[Tensor]
+) -> tuple[Any, ...]:
+    # For a second derivative, the statistics need their own history.
+    mean, inverse_deviation, _ = _moments(input, eps) if state.grad_enabled else statistics
+    return (*apply(BACKWARD, (grad, input, weight, mean, inverse_deviation)), None)
+
+
+def _scaled(grad: Tensor, variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    scale = (_wide(variance) + eps).rsqrt()
+    return grad * _along(scale if weight is None else scale * weight, grad)
+
+
+def _labels(results: int) -> Any:
+    def labels(*arguments: TensorMeta | None) -> str:
+        assert arguments[0] is not None
+        image = "_c" + "_" * (arguments[0].ndim - 2)
+        terms = ["" if each.is_number else "c" if each.ndim == 1 else image for each in arguments if each is not None]
+        return f"{','.join(terms)}->{','.join([image] + ['c'] * results)}"
+
+    return labels
+
+
+# Its results: the output, the mean, the inverse standard deviation, and the unbiased variance.
+TRAINING = Op(
+    "batch_norm",
+    ["input", "weight", "bias", "eps"],
+    infer=lambda input, weight, bias, eps: [input, *[_statistic(input, weight=weight, bias=bias)] * 3],
+    strides=_strides,
+    gradient=_training_gradient,
+    differentiable_outputs=1,
+    labels=_labels(3),
+    decomposition=_training,
+)
+BACKWARD = Op(
+    "batch_norm_backward",
+    ["incoming", "input", "weight", "mean", "inverse_deviation"],
+    infer=lambda incoming, input, weight, mean, inverse_deviation: [input, mean, mean],
+    strides=lambda result, incoming, input, *rest: _strides(result, input),
+    labels=_labels(2),
+    linear=[["incoming"]],
+    decomposition=_backward,
+)
+
+
+def _infer_inference(input: TensorMeta, *others: Any) -> TensorMeta:
+    _statistic(input, **dict(zip(("running_mean", "running_var", "weight", "bias"), others)))
+    return input
+
+
+INFERENCE = Op(
+    "batch_norm_inference",
+    ["input", "mean", "variance", "weight", "bias", "eps"],
+    infer=_infer_inference,
+    strides=_strides,
+    gradient=[
+        _scaled,
+        None,
+        None,
+        lambda grad, input, mean, variance, eps: (grad * _inference(input, mean, variance, None, None, eps)).sum(
+            _others(grad)
+        ),
+        lambda grad: grad.sum(_others(grad)),
+        None,
+    ],
+    labels=_labels(0),
+    decomposition=_inference,
+)
+MOVING_AVERAGE = elementwise(
+    "moving_average",
+    ["average", "value", "momentum"],
+    lambda average, value, momentum: (1 - momentum) * average + momentum * value,
+    None,
+    lambda average, value, momentum: (1 - momentum) * average + momentum * value,
+)
+
+
+def _track(average: Tensor | None, value: Tensor, momentum: float) -> None:
+    # As in PyTorch, this does not count as an in-place change of a saved tensor.
+    if average is not None:
+        execute_into(MOVING_AVERAGE, average, (average, value, momentum))
+
+
+@functional
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    meta = input._layout.meta
+    if meta.ndim < 2:
+        raise IndexError(f"batch_norm: the input needs a batch and a channel dimension, but it is {list(meta.shape)}")
+    if eps < 0 or (training and eps == 0):
+        raise ValueError(f"batch_norm: eps must be positive, but got {eps}")
+    if not training:
+        if running_mean is None or running_var is None:
+            raise RuntimeError("batch_norm: running_mean and running_var must be defined in evaluation mode")
+        if state.grad_enabled and (running_mean.requires_grad or running_var.requires_grad):
+            raise RuntimeError("batch_norm is not differentiable with respect to its running statistics; detach them")
+        return apply(INFERENCE, (input, running_mean, running_var, weight, bias, eps))
+    if meta.numel <= meta.shape[1]:
+        if meta.shape[0] * math.prod(meta.shape[2:]) == 1:
+            raise ValueError(f"Expected more than 1 value per channel when training, got input size {meta.shape}")
+        return _affine(input.clone(), weight, bias).to(meta.dtype)
+    result, mean, _, variance = apply(TRAINING, (input, weight, bias, eps))
+    for name, average in (("running_mean", running_mean), ("running_var", running_var)):
+        if average is not None and average._layout.meta is not mean._layout.meta:
+            _statistic(meta, **{name: average._layout.meta})
+    _track(running_mean, mean, momentum)
+    _track(running_var, variance, momentum)
+    return result
+
+
+@functional
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps).contiguous()
+    if math.prod(input.shape[2:]) == 1:
+        raise ValueError(f"Expected more than 1 spatial element when training, got input size {input.shape}")
+    vectors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
+    _statistic(input._layout.meta, **{name: each._layout.meta for name, each in vectors.items() if each is not None})
+    if not input.numel():
+        return _affine(input.clone(), weight, bias).to(input.dtype)
+    # Each image's channels become channels of one batch.
+    images, channels = input.shape[:2]
+    weight, bias = (None if each is None else each.expand(images, channels).reshape(-1) for each in (weight, bias))
+    result, mean, _, variance = apply(TRAINING, (input.reshape(1, images * channels, -1), weight, bias, eps))
+    for average, value in ((running_mean, mean), (running_var, variance)):
+        if average is not None:
+            _track(average, value.view(images, channels).mean(0), momentum)
+    return result.view(input.shape)

@@ -1,0 +1,218 @@
+"""Matrix products, and the functions that come down to one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import dtypes, shapes
+from braidflow.core.meta import TensorMeta
+from braidflow.core.op import Op
+from braidflow.ops.labels import broadcast_labels, letters
+from braidflow.ops.registration import attach, functional, public
+from braidflow.tensor import Tensor, apply
+
+
+def _check_types(name: str, first: TensorMeta, *others: TensorMeta | None) -> None:
+    for other in others:
+        if other is not None and other.dtype is not first.dtype:
+            raise RuntimeError(
+                f"{name}: mat1 and mat2 must have the same dtype, but got {first.dtype} and {other.dtype}; "
+                "convert one with .to()"
+            )
+    if first.dtype is dtypes.bool:
+        raise NotImplementedError(f"{name} is not implemented for bool tensors; convert them with .float()")
+
+
+def _mismatch(name: str, left: Sequence[int], right: Sequence[int]) -> RuntimeError:
+    sizes = " and ".join("x".join(map(str, shape)) for shape in (left, right))
+    return RuntimeError(f"{name}: mat1 and mat2 shapes cannot be multiplied ({sizes})")
+
+
+def _infer(left: TensorMeta, right: TensorMeta) -> TensorMeta:
+    if left.shape[-1] != right.shape[-2]:
+        raise _mismatch("matmul", left.shape, right.shape)
+    _check_types("matmul", left, right)
+    return left.like((*shapes.broadcast("matmul", left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]))
+
+
+def _labels(left: TensorMeta, right: TensorMeta) -> str:
+    inputs, result = broadcast_labels(left.like(left.shape[:-2]), right.like(right.shape[:-2])).split("->")
+    first, second = inputs.split(",")
+    return f"{first}MK,{second}KN->{result}MN"
+
+
+def _turned(matrix: Tensor) -> Tensor:
+    return matrix.transpose(-1, -2)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _infer_linear(input: TensorMeta, weight: TensorMeta, bias: TensorMeta | None) -> TensorMeta:
+    if input.shape[-1] != weight.shape[1]:
+        raise _mismatch("linear", (math.prod(input.shape[:-1]), input.shape[-1]), weight.shape[::-1])
+    _check_types("linear", input, weight, bias)
+    return input.like((*input.shape[:-1], weight.shape[0]))
+
+
+def _linear_labels(input: TensorMeta, weight: TensorMeta, bias: TensorMeta | None) -> str:
+    rows = letters(input.ndim - 1)
+    return f"{rows}K,NK->{rows}N" if bias is None else f"{rows}_,N_,N->{rows}N"
+
+
+MATMUL: Op = Op(
+    "matmul",
+    ["left", "right"],
+    infer=_infer,
+    gradient=[
+        lambda grad, right: apply(MATMUL, (grad, _turned(right))),
+        lambda grad, left: apply(MATMUL, (_turned(left), grad)),
+    ],
+    labels=_labels,
+    linear=[["left"], ["right"]],
+    reference=np.matmul,
+)
+LINEAR: Op = Op(
+    "linear",
+    ["input", "weight", "bias"],
+    infer=_infer_linear,
+    gradient=[
+        lambda grad, weight: apply(LINEAR, (grad, weight.t(), None)),
+        lambda grad, input: apply(MATMUL, (_rows(grad).t(), _rows(input))),
+        lambda grad: grad,
+    ],
+    labels=_linear_labels,
+    linear=[["input", "bias"], ["weight", "bias"]],
+    reference=lambda input, weight, bias: input @ weight.T + (0 if bias is None else bias),
+)
+
+
+def _require_ranks(name: str, *pairs: tuple[Tensor, int]) -> None:
+    if any(tensor.ndim != rank for tensor, rank in pairs):
+        wanted = " and ".join(f"{rank}-D" for _, rank in pairs)
+        raise RuntimeError(f"{name}: expected {wanted} tensors, but got {[list(each.shape) for each, _ in pairs]}")
+
+
+@public(out=True)
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    if not input.ndim or not other.ndim:
+        raise RuntimeError(
+            f"matmul: both arguments must be at least 1-D, but they are {input.ndim}-D and {other.ndim}-D"
+        )
+    if other.ndim == 1:
+        return dot(input, other) if input.ndim == 1 else matmul(input, other.unsqueeze(1)).squeeze(-1)
+    if other.ndim == 2 and input.ndim != 2:
+        # One tall product, whose weight gradient needs no sum over a batch.
+        return apply(LINEAR, (input, other.t(), None))
+    if input.ndim == 1:
+        return apply(MATMUL, (input.unsqueeze(0), other)).squeeze(-2)
+    return apply(MATMUL, (input, other))
+
+
+attach("__matmul__", lambda self, other: matmul(self, other) if isinstance(other, Tensor) else NotImplemented)
+
+
+@functional
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not input.ndim or weight.ndim not in (1, 2):
+        raise RuntimeError(f"linear: cannot apply a weight of shape {list(weight.shape)} to shape {list(input.shape)}")
+    if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return apply(LINEAR, (input, weight, bias))
+    product = matmul(input, weight.t())
+    return product if bias is None else product + bias.expand(product.shape)
+
+
+@functional
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    _require_ranks("bilinear", (weight, 3))
+    if input1.shape[:-1] != input2.shape[:-1] or (input1.shape[-1], input2.shape[-1]) != weight.shape[1:]:
+        found = [list(each.shape) for each in (input1, input2, weight)]
+        raise RuntimeError(f"bilinear: expected shapes (*, a), (*, b) and (out, a, b), but got {found}")
+    return linear((input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
+
+
+@public(out=True)
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    _require_ranks("mm", (input, 2), (mat2, 2))
+    return apply(MATMUL, (input, mat2))
+
+
+@public(out=True)
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    _require_ranks("bmm", (input, 3), (mat2, 3))
+    if input.shape[0] != mat2.shape[0]:
+        raise _mismatch("bmm", input.shape, mat2.shape)
+    return apply(MATMUL, (input, mat2))
+
+
+@public(out=True)
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    _require_ranks("mv", (input, 2), (vec, 1))
+    return matmul(input, vec)
+
+
+@public(out=True, aliases=["vdot"])
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    _require_ranks("dot", (input, 1), (tensor, 1))
+    if input.shape != tensor.shape:
+        raise _mismatch("dot", input.shape, tensor.shape)
+    _check_types("dot", input._layout.meta, tensor._layout.meta)
+    wide = dtypes.arithmetic_type(input.dtype)
+    return (input.to(wide) * tensor.to(wide)).sum().to(input.dtype)
+
+
+@public(out=True, aliases=["ger"])
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    _require_ranks("outer", (input, 1), (vec2, 1))
+    return input.unsqueeze(1) * vec2
+
+
+@public(out=True)
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    return tensordot(input, other, ([-1], [-1])) if input.ndim and other.ndim else input * other
+
+
+@public(method=False, out=True)
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    if isinstance(dims, int) and not 0 <= dims <= min(a.ndim, b.ndim):
+        raise RuntimeError(f"tensordot: cannot contract {dims} dimensions of {list(a.shape)} and {list(b.shape)}")
+    pair = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    summed = [[shapes.normalize_dim("tensordot", dim, each.ndim) for dim in own] for each, own in zip((a, b), pair)]
+    if [a.shape[dim] for dim in summed[0]] != [b.shape[dim] for dim in summed[1]]:
+        raise RuntimeError(f"tensordot: dimensions {summed} of {list(a.shape)} and {list(b.shape)} do not match")
+    kept = [[dim for dim in range(each.ndim) if dim not in own] for each, own in zip((a, b), summed)]
+    rows, columns = ([each.shape[dim] for dim in own] for each, own in zip((a, b), kept))
+    depth = math.prod(a.shape[dim] for dim in summed[0])
+    left = a.permute(kept[0] + summed[0]).reshape(math.prod(rows), depth)
+    right = b.permute(summed[1] + kept[1]).reshape(depth, math.prod(columns))
+    return mm(left, right).view(rows + columns)
+
+
+def _blend(name: str, input: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
+    _check_types(name, input._layout.meta, product._layout.meta)
+    addend = input.expand(product.shape)
+    product = product if alpha == 1 else product * alpha
+    # With beta zero the input is ignored, NaNs and all.
+    return product.add(addend.masked_fill(addend.isfinite().logical_not(), 0) if beta == 0 else addend, alpha=beta)
+
+
+@public(out=True, inplace=True)
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1 and mat1.ndim == mat2.ndim == 2 and input.shape == mat2.shape[1:]:
+        return apply(LINEAR, (mat1, mat2.t(), input))
+    return _blend("addmm", input, mm(mat1, mat2), beta, alpha)
+
+
+@public(out=True, inplace=True)
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _blend("addmv", input, mv(mat, vec), beta, alpha)
+
+
+@public(out=True, inplace=True)
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _blend("baddbmm", input, bmm(batch1, batch2), beta, alpha)
