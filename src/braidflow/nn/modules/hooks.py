@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from braidflow.nn.modules.backward_hooks import BackwardWatch
 from braidflow.tensor.nodes import RemovableHandle
 
 Hook = Callable[..., Any]
@@ -96,11 +97,16 @@ def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     try:
         for hook, flags in _listed(module, "_forward_pre_hooks"):
             args, kwargs = _run_pre_hook(module, hook, flags, args, kwargs)
+        backward = [
+            [hook for hook, _ in _listed(module, table)] for table in ("_backward_pre_hooks", "_backward_hooks")
+        ]
+        watch = BackwardWatch(module, *backward) if any(backward) else None
+        args = watch.watch_inputs(args) if watch else args
         output = module.forward(*args, **kwargs)
         remaining = _listed(module, "_forward_hooks")
         while remaining:
             output = run_next(remaining)
-        return output
+        return watch.watch_output(output) if watch else output
     except Exception:
         remaining = _listed(module, "_forward_hooks") if remaining is None else remaining
         remaining = [entry for entry in remaining if "always_call" in entry[1]]

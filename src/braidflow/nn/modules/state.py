@@ -205,37 +205,44 @@ class ModuleState(ModuleTree):
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a mapping of names to tensors, not {type(state_dict).__name__}")
-        metadata = getattr(state_dict, "_metadata", None) or {}
-        keys, transaction = _IncompatibleKeys([], []), _Transaction()
-        problems: list[str] = []
-
-        def visit(module: ModuleState, entries: dict[str, Any], prefix: str) -> None:
-            local = {**metadata.get(prefix[:-1], {}), "assign_to_params_buffers": assign, "transaction": transaction}
-            module._load_from_state_dict(entries, prefix, local, True, *keys, problems)
-            for name, child in module._modules.items():
-                if child is not None:
-                    path = f"{prefix}{name}."
-                    visit(child, {key: value for key, value in entries.items() if key.startswith(path)}, path)
-            for hook in list(module._load_state_dict_post_hooks.values()):
-                transaction.write(transaction.pending, reversible=True)
-                if hook(module, keys) is not None:
-                    raise AssertionError("a load_state_dict post-hook must return None; edit the key lists in place")
-
+        load = _Load(getattr(state_dict, "_metadata", None) or {}, assign)
         try:
-            visit(self, dict(state_dict), "")
-            if strict:
-                problems[:0] = [
-                    f"{kind} key(s) in state_dict: " + ", ".join(f'"{key}"' for key in listed) + "."
-                    for kind, listed in zip(("Missing", "Unexpected"), keys)
-                    if listed
-                ]
-            if problems:
-                raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {self._get_name()}:", *problems]))
+            load.visit(self, dict(state_dict), "")
+            load.raise_problems(type(self).__name__, strict)
         except BaseException:
-            transaction.roll_back()
+            load.transaction.roll_back()
             raise
-        finally:
-            # The function refers to itself, and that cycle would keep the checkpoint's tensors alive.
-            del visit
-        transaction.write(transaction.pending, reversible=False)
-        return keys
+        load.transaction.write(load.transaction.pending, reversible=False)
+        return load.keys
+
+
+class _Load:
+    """One call of `load_state_dict`, on its way through the tree."""
+
+    def __init__(self, metadata: dict[str, Any], assign: bool) -> None:
+        self.metadata, self.assign = metadata, assign
+        self.keys, self.transaction = _IncompatibleKeys([], []), _Transaction()
+        self.problems: list[str] = []
+
+    def visit(self, module: ModuleState, entries: dict[str, Any], prefix: str) -> None:
+        local = dict(
+            self.metadata.get(prefix[:-1], {}), assign_to_params_buffers=self.assign, transaction=self.transaction
+        )
+        module._load_from_state_dict(entries, prefix, local, True, *self.keys, self.problems)
+        for name, child in module._modules.items():
+            if child is not None:
+                path = f"{prefix}{name}."
+                self.visit(child, {key: value for key, value in entries.items() if key.startswith(path)}, path)
+        for hook in list(module._load_state_dict_post_hooks.values()):
+            self.transaction.write(self.transaction.pending, reversible=True)
+            if hook(module, self.keys) is not None:
+                raise AssertionError("a load_state_dict post-hook must return None; edit the key lists in place")
+
+    def raise_problems(self, name: str, strict: bool) -> None:
+        lines = [
+            f"{kind} key(s) in state_dict: " + ", ".join(f'"{key}"' for key in keys) + "."
+            for kind, keys in zip(("Missing", "Unexpected"), self.keys)
+            if keys and strict
+        ]
+        if lines or self.problems:
+            raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {name}:", *lines, *self.problems]))

@@ -1,0 +1,69 @@
+"""Limits on the size of gradients. `foreach` is a speed hint and has no effect."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+
+from braidflow.ops import namespace as ops
+from braidflow.tensor import Tensor
+from braidflow.tensor.grad_mode import no_grad
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+def _listed(tensors: Tensors) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _gradients(parameters: Tensors) -> list[Tensor]:
+    return [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
+
+
+@no_grad()
+def get_total_norm(
+    tensors: Tensors, norm_type: float | str = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
+) -> Tensor:
+    """The norm of the tensors' own norms."""
+    order = float(norm_type)
+    norms = [tensor.norm(order) for tensor in _listed(tensors)]
+    total = ops.stack(norms).norm(order) if norms else ops.zeros(())
+    if error_if_nonfinite and not math.isfinite(total.item()):
+        raise RuntimeError(
+            f"the total norm of order {order} is non-finite ({total.item()}), so it cannot be clipped; "
+            "pass error_if_nonfinite=False to scale the gradients anyway"
+        )
+    return total
+
+
+@no_grad()
+def clip_grads_with_norm_(
+    parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
+) -> None:
+    # Scaling by 1 costs less than waiting for the norm's value.
+    scale = (float(max_norm) / (total_norm + 1e-6)).clamp(max=1.0)
+    for gradient in _gradients(parameters):
+        gradient.mul_(scale)
+
+
+def clip_grad_norm_(
+    parameters: Tensors,
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales the gradients so that their total norm is at most `max_norm`, and returns the norm that they had."""
+    listed = _listed(parameters)
+    if not listed and not isinstance(parameters, list | tuple):
+        warnings.warn("clip_grad_norm_ got no parameters; was the generator used up earlier?", stacklevel=2)
+    total = get_total_norm(_gradients(listed), norm_type, error_if_nonfinite)
+    clip_grads_with_norm_(listed, max_norm, total)
+    return total
+
+
+@no_grad()
+def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+    for gradient in _gradients(parameters):
+        gradient.clamp_(-float(clip_value), float(clip_value))
