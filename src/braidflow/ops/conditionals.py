@@ -13,7 +13,7 @@ from braidflow.core.op import Op, Rule
 from braidflow.kernel import Value, math
 from braidflow.ops.copying import check_representable
 from braidflow.ops.families import binary, call, elementwise, meta_of, numeric, publish, require_tensor
-from braidflow.ops.registration import export, method, public
+from braidflow.ops.registration import attach, export, public
 from braidflow.tensor import Tensor, apply, apply_into
 
 Operand = Tensor | float
@@ -55,12 +55,14 @@ def where(
     return call(WHERE, (condition, input, other), (), out)
 
 
-def _where(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
-    return where(condition, self, other)
+attach("where", lambda self, condition, other: where(condition, self, other))
 
 
-_where.__name__ = "where"
-method(_where)
+@public(out=True, inplace=True)
+def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    if input.dtype is not values.dtype:
+        raise RuntimeError(f"heaviside: the dtypes must be the same, but got {input.dtype} and {values.dtype}")
+    return where(input == 0, values, input > 0)
 
 
 def _check_fill(input: TensorMeta, mask: TensorMeta, value: TensorMeta) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,19 @@ from braidflow.core import dtypes
 from braidflow.core.meta import result_type
 from braidflow.kernel import Value, math, transcendental
 from braidflow.ops.conditionals import dropped
-from braidflow.ops.families import attach_operators, call, elementwise, meta_of, publish, require_tensor, unary
+from braidflow.ops.families import (
+    attach_operators,
+    binary,
+    call,
+    elementwise,
+    floating,
+    meta_of,
+    publish,
+    require_tensor,
+    to_float,
+    unary,
+)
+from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply_into
 
 sqrt = unary("sqrt", math.sqrt, lambda grad, result: grad / (2 * result), np.sqrt)
@@ -23,6 +36,51 @@ rsqrt = unary(
 )
 exp = unary("exp", transcendental.exp, lambda grad, result: grad * result, np.exp)
 log = unary("log", transcendental.log, lambda grad, input: grad / input, np.log)
+expm1 = unary("expm1", transcendental.expm1, lambda grad, result: grad * (result + 1), np.expm1)
+log1p = unary("log1p", transcendental.log1p, lambda grad, input: grad / (input + 1), np.log1p)
+
+_LN2, _LN10 = float(np.log(2)), float(np.log(10))
+exp2 = unary("exp2", partial(math.library, "exp2"), lambda grad, result: grad * result * _LN2, np.exp2)
+log2 = unary("log2", partial(math.library, "log2"), lambda grad, input: grad / (input * _LN2), np.log2)
+log10 = unary("log10", partial(math.library, "log10"), lambda grad, input: grad / (input * _LN10), np.log10)
+
+
+def _log_of_sum(name: str, unit: float, reference: Callable[..., Any]) -> Callable[..., Tensor]:
+    """`unit` is the natural logarithm of the base."""
+
+    def expression(x: Value, y: Value) -> Value:
+        # Equal infinities have no difference.
+        gap = math.select(x == y, 0, math.absolute(x - y))
+        return math.maximum(x, y) + transcendental.log1p(transcendental.exp(gap * -unit)) * (1 / unit)
+
+    gradient: list[Callable[..., Tensor]] = [
+        lambda grad, input, other: grad * ((input - other) * unit).sigmoid(),
+        lambda grad, input, other: grad * ((other - input) * unit).sigmoid(),
+    ]
+    return binary(name, expression, gradient, reference, floating, inplace=False)
+
+
+logaddexp, logaddexp2 = _log_of_sum("logaddexp", 1, np.logaddexp), _log_of_sum("logaddexp2", _LN2, np.logaddexp2)
+
+
+def _xlogy_gradient(grad: Tensor, input: Tensor, other: Tensor | float) -> Tensor:
+    return dropped(xlogy(grad, other), (input == 0) & (other <= 0))
+
+
+xlogy = binary(
+    "xlogy",
+    lambda x, y: math.select((x == 0) & ~math.is_nan(y), 0, x * transcendental.log(y)),
+    [_xlogy_gradient, lambda grad, input, other: grad * input / other],
+    lambda x, y: np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y)),
+    to_float,
+)
+hypot = binary(
+    "hypot",
+    partial(math.library, "hypot"),
+    [lambda grad, input, result: grad * (input / result), lambda grad, other, result: grad * (other / result)],
+    np.hypot,
+    floating,
+)
 
 # Exponents that get a kernel of their own. The fractions include the derivatives of the roots.
 _SHORTCUTS: dict[float, Callable[[Value], Value]] = {
@@ -58,7 +116,7 @@ def _power(base: Value, exponent: Value, shortcut: float | None) -> Value:
         return _SHORTCUTS[shortcut](base)
     if base.dtype is dtypes.bool:
         return base | ~exponent
-    return math.library("pow", base, exponent) if base.dtype.is_floating_point else _integer_power(base, exponent)
+    return transcendental.pow(base, exponent) if base.dtype.is_floating_point else _integer_power(base, exponent)
 
 
 def _power_reference(base: Any, exponent: Any, shortcut: float | None) -> Any:
@@ -118,3 +176,13 @@ def square_(self: Tensor) -> Tensor:
 publish(["pow"], power, power_)
 publish(["square"], square, square_)
 attach_operators("pow", lambda operands: power(*operands), power_)
+
+
+@public(out=True)
+def float_power(input: Tensor | float, exponent: Tensor | float) -> Tensor:
+    return power(*(each.double() if isinstance(each, Tensor) else float(each) for each in (input, exponent)))
+
+
+@public(out=True, inplace=True)
+def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    return input * exp2(other.to(to_float("ldexp", result_type(meta_of(input), meta_of(other)))[0]))
