@@ -8,12 +8,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from braidflow.core import shapes, strides
-from braidflow.core.meta import TensorMeta
-from braidflow.core.op import Op, Rule
+from braidflow.core import dtypes, shapes, strides
+from braidflow.core.meta import Layout, TensorMeta
+from braidflow.core.op import REGISTRY, Op, Rule
 from braidflow.core.shapes import Shape, normalize_dim, replaced
+from braidflow.ops.copying import COPY
 from braidflow.ops.registration import method, public
-from braidflow.tensor import Tensor, apply
+from braidflow.tensor import Tensor, apply, layouts, memory
 
 Geometry = tuple[Shape, Shape | None, int]
 
@@ -82,9 +83,23 @@ def _unbind(shape: Shape, steps: Shape, dim: int) -> list[Geometry]:
     return [(replaced(shape, dim), replaced(steps, dim), index * steps[dim]) for index in range(shape[dim])]
 
 
+def _diagonal(shape: Shape, steps: Shape, offset: int, first: int, second: int) -> Geometry:
+    row, column = max(-offset, 0), max(offset, 0)
+    length = max(min(shape[first] - row, shape[second] - column), 0)
+    others = [dim for dim in range(len(shape)) if dim not in (first, second)]
+    return (
+        (*(shape[dim] for dim in others), length),
+        (*(steps[dim] for dim in others), steps[first] + steps[second]),
+        row * steps[first] + column * steps[second] if length else 0,
+    )
+
+
 def _placed(meta: TensorMeta, pieces: Sequence[Tensor | None], op: Op, inputs: Any, attributes: Any) -> Tensor:
     """Zeros of this shape, with the pieces copied into the views that `op` takes of them."""
-    whole = next(piece for piece in pieces if piece is not None).new_zeros(meta.shape)
+    first = next(piece for piece in pieces if piece is not None)._layout
+    follows = first.private and first.meta.ndim == meta.ndim and 0 not in first.physical
+    physical = strides.dense(meta.shape, strides.order_of(first.physical)) if follows else None
+    whole = apply(COPY, (0,), (Layout(first.meta.like(meta.shape), None, physical),))
     windows = apply(op, (whole, *inputs), attributes)
     for window, piece in zip(windows if isinstance(windows, tuple) else [windows], pieces):
         if piece is not None:
@@ -92,7 +107,17 @@ def _placed(meta: TensorMeta, pieces: Sequence[Tensor | None], op: Op, inputs: A
     return whole
 
 
+def _joined(meta: TensorMeta, pieces: Sequence[Tensor | None], op: Op, attributes: Any) -> Tensor:
+    if any(piece is None for piece in pieces):
+        return _placed(meta, pieces, op, [], attributes)
+    return apply(REGISTRY["cat"], tuple(pieces), (attributes[0], op is UNBIND))
+
+
 def _reshaped_back(grad: Tensor, input_meta: TensorMeta) -> Tensor:
+    layout = grad._layout
+    if layout.private and strides.for_view(grad.shape, layout.physical, input_meta.shape) is None:
+        # Nobody needs this to alias the gradient, whose other users keep their layout.
+        grad = apply(COPY, (grad,), (Layout(layout.meta),))
     return reshape(grad, input_meta.shape)
 
 
@@ -132,14 +157,21 @@ SPLIT: Op = view_op(
     ["input"],
     ["dim", "sizes"],
     _split,
-    [lambda grads, input_meta, dim, sizes: _placed(input_meta, grads, SPLIT, [], (dim, sizes))],
+    [lambda grads, input_meta, dim, sizes: _joined(input_meta, grads, SPLIT, (dim, sizes))],
 )
 UNBIND: Op = view_op(
     "unbind",
     ["input"],
     ["dim"],
     _unbind,
-    [lambda grads, input_meta, dim: _placed(input_meta, grads, UNBIND, [], (dim,))],
+    [lambda grads, input_meta, dim: _joined(input_meta, grads, UNBIND, (dim,))],
+)
+DIAGONAL: Op = view_op(
+    "diagonal",
+    ["input"],
+    ["offset", "dim1", "dim2"],
+    _diagonal,
+    [lambda grad, input_meta, offset, dim1, dim2: _placed(input_meta, [grad], DIAGONAL, [], (offset, dim1, dim2))],
 )
 
 
@@ -150,8 +182,29 @@ def _dim_of(name: str, input: Tensor, dim: int) -> int:
 
 
 @method
-def view(self: Tensor, *size: Any) -> Tensor:
-    return apply(VIEW, (self,), (resolve_shape("view", self.shape, shapes.integers(size)),))
+def view(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: dtypes.dtype | None = None) -> Tensor:
+    if dtype is not None or (sizes and type(sizes[0]) is dtypes.dtype):
+        return _reinterpreted(self, dtype or sizes[0])
+    return apply(VIEW, (self,), (resolve_shape("view", self.shape, shapes.integers(sizes if size is None else size)),))
+
+
+def _reinterpreted(input: Tensor, element: dtypes.dtype) -> Tensor:
+    """The same bytes as another dtype; the last dimension takes up a change of item size."""
+    if element is input.dtype:
+        return view(input, input.shape)
+    layouts.restore(input)
+    shape, steps, offset = tuple(input.shape), input._layout.strides, input._offset
+    if element.itemsize != input.itemsize:
+        byte_counts = [each * input.itemsize for each in (offset, *shape[-1:], *steps[:-1])]
+        if steps[-1:] != (1,) or any(each % element.itemsize for each in byte_counts):
+            raise RuntimeError(
+                f"view: a tensor with {input._layout} and offset {offset} cannot be seen as {element}: the last stride "
+                f"must be 1, and rows must start and end on multiples of {element.itemsize} bytes"
+            )
+        offset, length, *outer = (each // element.itemsize for each in byte_counts)
+        shape, steps = (*shape[:-1], length), (*outer, 1)
+    shift = offset - input._offset
+    return memory.alias(input, Layout(input._layout.meta.like(shape, element), steps), shift, shift)
 
 
 @public
@@ -246,3 +299,11 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
 @public
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return apply(UNBIND, (input,), (_dim_of("unbind", input, dim),))
+
+
+@public
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    first, second = normalize_dim("diagonal", dim1, input.ndim), normalize_dim("diagonal", dim2, input.ndim)
+    if first == second:
+        raise RuntimeError(f"diagonal: the dimensions cannot be identical, but got {dim1} and {dim2}")
+    return apply(DIAGONAL, (input,), (operator.index(offset), first, second))

@@ -1,0 +1,281 @@
+"""Functions that read or write through an index tensor or a mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import dtypes, shapes
+from braidflow.core.addressing import Addressing
+from braidflow.core.op import Op
+from braidflow.core.shapes import normalize_dim, replaced
+from braidflow.ops.registration import attach, public
+from braidflow.ops.selection import GATHER, INDEX_SELECT, read, reduced, written
+from braidflow.tensor import Tensor, apply
+
+
+def _require_tensors(name: str, **arguments: Any) -> None:
+    for label, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name}(): argument '{label}' must be Tensor, not {type(value).__name__}")
+
+
+def _ranked(tensor: Any) -> Any:
+    """Here a scalar acts as a vector of one element."""
+    return tensor.unsqueeze(0) if isinstance(tensor, Tensor) and not tensor.ndim else tensor
+
+
+def _like(input: Tensor, result: Tensor) -> Tensor:
+    return result if input.ndim else result.squeeze(0)
+
+
+def _publish_writer(name: str, function: Callable[..., Tensor]) -> None:
+    """`function(in_place, input, ...)` as `name` and `name_`."""
+
+    def fresh(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        return _like(input, function(False, _ranked(input), *arguments, **keywords))
+
+    def in_place(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        function(True, _ranked(self), *arguments, **keywords)
+        return self
+
+    fresh.__name__, in_place.__name__ = name, name + "_"
+    public(out=True)(fresh)
+    attach(name + "_", in_place)
+
+
+# An index for every element
+
+
+def _along(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, Addressing]:
+    _require_tensors(name, index=index)
+    dim, index = normalize_dim(name, dim, input.ndim), _ranked(index)
+    if not index.numel():
+        index = index if index.ndim == input.ndim else index.view((0,) * input.ndim)
+    elif index.ndim != input.ndim or any(
+        own > size for own, size in zip(replaced(index.shape, dim), replaced(input.shape, dim))
+    ):
+        raise RuntimeError(
+            f"{name}: the index {list(index.shape)} must have as many dimensions as the input {list(input.shape)}, "
+            f"and be no larger apart from dimension {dim}"
+        )
+    return index, Addressing(name, (dim,), None, error=RuntimeError)
+
+
+@public(out=True)
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if sparse_grad:
+        raise NotImplementedError("gather: sparse gradients are not supported; leave sparse_grad=False")
+    source = _ranked(input)
+    ranked, addressing = _along("gather", source, dim, index)
+    result = read(source, [ranked], addressing, GATHER)
+    return result if ranked is index else result.view(index.shape)
+
+
+@public(out=True)
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return gather(input.reshape(-1), 0, indices.reshape(-1))
+    if input.ndim != indices.ndim or indices.dtype is not dtypes.int64:
+        raise RuntimeError(
+            f"take_along_dim: the indices must be int64 and have the rank of the input {list(input.shape)}, but got "
+            f"{indices._layout.meta}"
+        )
+    dim = normalize_dim("take_along_dim", dim, input.ndim)
+    common = shapes.broadcast("take_along_dim", replaced(input.shape, dim, 1), replaced(indices.shape, dim, 1))
+    input, indices = (each.expand(replaced(common, dim, each.size(dim))) for each in (input, indices))
+    return read(input, [indices], Addressing("take_along_dim", (dim,), None, True, RuntimeError), GATHER)
+
+
+def _cut_to(name: str, source: Any, index: Tensor) -> Any:
+    """The part of a scatter's source that the index covers."""
+    source = _ranked(source)
+    if not isinstance(source, Tensor) or source.shape == index.shape:
+        return source
+    if not index.numel():
+        return source.reshape(-1).narrow(0, 0, 0).view(index.shape)
+    if source.ndim != index.ndim or any(own > size for own, size in zip(index.shape, source.shape)):
+        raise RuntimeError(
+            f"{name}: the index {list(index.shape)} must have as many dimensions as src {list(source.shape)}, and be "
+            "no larger in any"
+        )
+    return source[tuple(map(slice, index.shape))]
+
+
+def _scatter(
+    in_place: bool,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | float | None = None,
+    *,
+    value: float | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    actions = {None: "replace", "add": "sum", "multiply": "prod"}
+    if reduce not in actions:
+        raise RuntimeError(f"scatter: reduce must be 'add' or 'multiply', but got {reduce!r}")
+    index, addressing = _along("scatter", input, dim, index)
+    values = _cut_to("scatter", value if src is None else src, index)
+    return written(input, values, [index], addressing, actions[reduce], in_place)
+
+
+def _scatter_add(in_place: bool, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    _require_tensors("scatter_add", src=src)
+    index, addressing = _along("scatter_add", input, dim, index)
+    return written(input, _cut_to("scatter_add", src, index), [index], addressing, "sum", in_place)
+
+
+@public(out=True, inplace=True)
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    target = _ranked(input)
+    index, addressing = _along("scatter_reduce", target, dim, index)
+    action = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    return _like(input, reduced(target, _cut_to("scatter_reduce", src, index), index, addressing, action, include_self))
+
+
+# An index for every slice
+
+
+def _slices(name: str, input: Tensor, dim: int, index: Tensor, **options: Any) -> tuple[Tensor, Addressing]:
+    _require_tensors(name, index=index)
+    dim = normalize_dim(name, dim, input.ndim)
+    if index.ndim > 1:
+        error = RuntimeError if name == "index_fill" else IndexError
+        raise error(f"{name}: Index is supposed to be a vector, but its shape is {list(index.shape)}")
+    return _ranked(index), Addressing(name, (dim,), dim, **options)
+
+
+def _slices_from(input: Tensor, source: Tensor, index: Tensor, addressing: Addressing) -> Tensor:
+    _require_tensors(addressing.name, source=source)
+    source, wanted = _ranked(source), addressing.selection(input.shape, [index.shape])
+    if source.shape != wanted:
+        others_agree = replaced(source.shape, addressing.dims[0]) == replaced(wanted, addressing.dims[0])
+        by_index = addressing.name == "index_copy" and (others_agree or source.ndim != input.ndim)
+        raise (IndexError if by_index else RuntimeError)(
+            f"{addressing.name}: the source must have shape {list(wanted)}, a slice for each index, but got "
+            f"{list(source.shape)}"
+        )
+    return source
+
+
+@public(out=True)
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    source = _ranked(input)
+    index, addressing = _slices("index_select", source, dim, index)
+    if not input.ndim and index.numel() != 1:
+        raise RuntimeError(f"index_select: an index into a scalar must have one value, but got {index.numel()}")
+    if addressing.dims == (1,) or not source.shape[addressing.dims[0]]:
+        # PyTorch's exception type depends on the dimension.
+        addressing = addressing._replace(error=RuntimeError)
+    return _like(input, read(source, [index], addressing, INDEX_SELECT))
+
+
+def _index_add(in_place: bool, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    index, addressing = _slices("index_add", input, dim, index)
+    source = _slices_from(input, source, index, addressing)
+    if input.ndim > 1 and addressing.dims[0] in (0, input.ndim - 1) and alpha == 1 and index.dtype is dtypes.int64:
+        # PyTorch treats these calls as scatters, down to the exception type.
+        addressing = addressing._replace(error=RuntimeError)
+    scaled = source if alpha == 1 else (source * alpha).to(source.dtype)
+    return written(input, scaled, [index], addressing, "sum", in_place)
+
+
+def _index_copy(in_place: bool, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    index, addressing = _slices("index_copy", input, dim, index)
+    return written(input, _slices_from(input, source, index, addressing), [index], addressing, in_place=in_place)
+
+
+def _index_fill(in_place: bool, input: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
+    index, addressing = _slices("index_fill", input, dim, index, wraps=True, keeps_order=True)
+    if isinstance(value, Tensor):
+        if value.ndim:
+            raise RuntimeError(f"index_fill: the value must have no dimensions, but its shape is {list(value.shape)}")
+        value = value.to(input.dtype)
+    return written(input, value, [index], addressing, in_place=in_place)
+
+
+@public(out=True, inplace=True)
+def index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    target = _ranked(input)
+    index, addressing = _slices("index_reduce", target, dim, index)
+    source = _slices_from(target, source, index, addressing)
+    return _like(input, reduced(target, source, index, addressing, reduce, include_self))
+
+
+_publish_writer("scatter", _scatter)
+_publish_writer("scatter_add", _scatter_add)
+_publish_writer("index_add", _index_add)
+_publish_writer("index_copy", _index_copy)
+_publish_writer("index_fill", _index_fill)
+
+
+# Indices into the flattened tensor
+
+
+@public(out=True)
+def take(input: Tensor, index: Tensor) -> Tensor:
+    return read(input.reshape(-1), [index], Addressing("take", (0,), 0, wraps=True))
+
+
+@public(inplace=True)
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    if index.numel() != source.numel():
+        raise IndexError(f"put: got {index.numel()} indices for {source.numel()} values")
+    addressing, action = Addressing("put", (0,), 0, wraps=True), "sum" if accumulate else "replace"
+    return written(input.reshape(-1), source.reshape(-1), [index.reshape(-1)], addressing, action).view(input.shape)
+
+
+# Masks
+
+# A row of coordinates for each dimension.
+NONZERO = Op(
+    "nonzero",
+    ["input"],
+    infer=lambda input: None,
+    reference=lambda input: np.argwhere(input.astype(bool, copy=False)).T.astype(np.int64, copy=False),
+)
+
+
+@public(out=True)
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    return apply(NONZERO, (_ranked(input),)).unbind(0) if as_tuple else apply(NONZERO, (input,)).t()
+
+
+@public
+def argwhere(input: Tensor) -> Tensor:
+    return nonzero(input)
+
+
+def _masked(name: str, input: Tensor, mask: Tensor) -> tuple[Tensor, tuple[Tensor, ...], Addressing]:
+    """The input broadcast against the mask, and how to reach the elements that the mask marks."""
+    _require_tensors(name, mask=mask)
+    if mask.dtype is not dtypes.bool:
+        raise RuntimeError(f"{name}: expected a bool tensor for mask, but got {mask.dtype}")
+    shape = shapes.broadcast(name, input.shape, mask.shape) or (1,)
+    return (
+        input.expand(shape),
+        nonzero(mask.expand(shape), as_tuple=True),
+        Addressing(name, tuple(range(len(shape))), 0),
+    )
+
+
+@public(out=True)
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    return read(*_masked("masked_select", input, mask))
+
+
+@public(inplace=True)
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    target, indices, addressing = _masked("masked_scatter", input, mask)
+    count = indices[0].numel()
+    if source.numel() < count:
+        raise RuntimeError(f"masked_scatter: the mask marks {count} elements, but the source has {source.numel()}")
+    result = written(target, source.reshape(-1).narrow(0, 0, count), indices, addressing)
+    return result if input.ndim or mask.ndim else result.squeeze(0)

@@ -1,0 +1,197 @@
+"""Shape functions that are built from the primitive views."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from braidflow.core import shapes, strides
+from braidflow.core.meta import Layout
+from braidflow.core.shapes import Size, normalize_dim, replaced
+from braidflow.ops.registration import attach, functional, method, public
+from braidflow.ops.views import resolve_shape
+from braidflow.tensor import Tensor, memory
+
+
+@method
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    return self.view(other.shape)
+
+
+@method
+def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    return self.reshape(other.shape)
+
+
+@method
+def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    return self.expand(other.shape)
+
+
+@public
+def ravel(input: Tensor) -> Tensor:
+    return input.contiguous().view(-1)
+
+
+@public
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    dim, sizes = normalize_dim("unflatten", dim, input.ndim), shapes.integers(sizes)
+    if not sizes or not input.ndim:
+        raise RuntimeError(f"unflatten: cannot turn a dimension of shape {list(input.shape)} into {list(sizes)}")
+    return input.view(replaced(input.shape, dim, *resolve_shape("unflatten", (input.shape[dim],), sizes)))
+
+
+@public(aliases=["moveaxis"])
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    moved, places = (
+        [normalize_dim("movedim", dim, input.ndim) for dim in shapes.integers(each)] for each in (source, destination)
+    )
+    if not len(moved) == len(places) == len(set(moved)) == len(set(places)):
+        raise RuntimeError(f"movedim: source {source} and destination {destination} must be as long, without repeats")
+    by_place, others = dict(zip(places, moved)), (dim for dim in range(input.ndim) if dim not in moved)
+    return input.permute([by_place[place] if place in by_place else next(others) for place in range(input.ndim)])
+
+
+@public
+def adjoint(input: Tensor) -> Tensor:
+    if input.ndim == 1:
+        raise RuntimeError(f"mT and adjoint need a matrix or a batch of them, but the shape is {list(input.shape)}")
+    return input.transpose(-2, -1) if input.ndim else input
+
+
+attach("T", property(lambda self: self.permute(range(self.ndim)[::-1])))
+attach("H", property(lambda self: adjoint(self) if self.ndim < 3 else self.t()))
+attach("mT", property(adjoint))
+attach("mH", property(adjoint))
+
+
+@public
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    return input.expand(size)
+
+
+@public(method=False)
+def broadcast_shapes(*sizes: Any) -> Size:
+    result = shapes.broadcast("broadcast_shapes", *map(shapes.integers, sizes))
+    if min(result, default=0) < 0:
+        raise ValueError(f"broadcast_shapes: sizes cannot be negative, but got {sizes}")
+    return Size(result)
+
+
+@public(method=False)
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = shapes.broadcast("broadcast_tensors", *(each.shape for each in tensors))
+    return tuple(each.expand(shape) for each in tensors)
+
+
+@public(method=False)
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    vectors = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], tuple | list) else tensors
+    if indexing not in (None, "ij", "xy"):
+        raise RuntimeError(f"meshgrid: indexing must be 'ij' or 'xy', but got {indexing!r}")
+    if not vectors or any(each.ndim > 1 or each.dtype is not vectors[0].dtype for each in vectors):
+        given = "; ".join(str(each._layout.meta) for each in vectors)
+        raise RuntimeError(f"meshgrid: expected one or more scalars or vectors of one dtype, but got [{given}]")
+    dims = list(range(len(vectors)))
+    if indexing == "xy":
+        dims[:2] = dims[1::-1]
+    ones = (1,) * len(vectors)
+    return broadcast_tensors(*(each.view(replaced(ones, dim, each.numel())) for each, dim in zip(vectors, dims)))
+
+
+@public(method=False)
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    if any(each.ndim != 1 for each in tensors):
+        raise RuntimeError(f"cartesian_prod: expected vectors, but got shapes {[list(each.shape) for each in tensors]}")
+    if len(tensors) == 1:
+        return tensors[0]
+    grids = meshgrid(*tensors)
+    result = grids[0].new_empty((*grids[0].shape, len(grids)))
+    for column, grid in enumerate(grids):
+        result[..., column] = grid
+    return result.flatten(0, -2)
+
+
+def _at_least(rank: int) -> Callable[..., Any]:
+    def raised(tensor: Tensor) -> Tensor:
+        while tensor.ndim < rank:
+            tensor = tensor.unsqueeze(2 if tensor.ndim == 2 else 0)
+        return tensor
+
+    def function(*tensors: Any) -> Any:
+        if len(tensors) == 1 and isinstance(tensors[0], Tensor):
+            return raised(tensors[0])
+        return tuple(map(raised, tensors[0] if len(tensors) == 1 else tensors))
+
+    function.__name__ = f"atleast_{rank}d"
+    return public(method=False)(function)
+
+
+atleast_1d, atleast_2d, atleast_3d = map(_at_least, (1, 2, 3))
+
+
+def _rearranged(input: Tensor, split: Sequence[int], order: Sequence[int], merged: Sequence[int]) -> Tensor:
+    """A copy with the last three dimensions split, reordered and merged. It stays channels-last if the input is."""
+    batch = input.shape[:-3]
+    dims = [*range(len(batch)), *(len(batch) + dim for dim in order)]
+    source = input.view(*batch, *split).permute(dims)
+    result = memory.allocate(same_format(input, (*batch, *merged)))
+    result.view(source.shape).copy_(source)
+    return result
+
+
+def same_format(input: Tensor, shape: Sequence[int]) -> Layout:
+    """A dense layout of another shape, channels-last wherever the input's is, in its strides or only privately."""
+    own = input._layout
+    logical, physical = (
+        strides.dense(
+            shape, strides.channels_last_order(len(shape)) if strides.looks_channels_last(input.shape, each) else None
+        )
+        for each in (own.strides, own.physical)
+    )
+    return Layout(own.meta.like(shape), logical, physical)
+
+
+def _image_sizes(name: str, input: Tensor, factor: int, divides: Callable[[int, int, int], bool]) -> Size:
+    if input.ndim < 3 or operator.index(factor) <= 0 or not divides(*input.shape[-3:]):
+        raise RuntimeError(
+            f"{name}: expected a shape (..., channels, height, width) that a positive factor divides, but got "
+            f"{list(input.shape)} and {factor}"
+        )
+    return input.shape[-3:]
+
+
+@functional
+@public(method=False)
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    factor = upscale_factor
+    channels, height, width = _image_sizes("pixel_shuffle", input, factor, lambda count, *_: count % factor**2 == 0)
+    channels //= factor**2
+    split, merged = (channels, factor, factor, height, width), (channels, height * factor, width * factor)
+    return _rearranged(input, split, (0, 3, 1, 4, 2), merged)
+
+
+@functional
+@public(method=False)
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    factor = downscale_factor
+    channels, height, width = _image_sizes(
+        "pixel_unshuffle", input, factor, lambda _, rows, columns: rows % factor == columns % factor == 0
+    )
+    height, width = height // factor, width // factor
+    split, merged = (channels, height, factor, width, factor), (channels * factor**2, height, width)
+    return _rearranged(input, split, (0, 2, 4, 1, 3), merged)
+
+
+@functional
+@public(method=False)
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    if input.ndim < 3 or groups <= 0 or input.shape[1] % groups:
+        raise RuntimeError(
+            f"channel_shuffle: cannot cut the channels of shape {list(input.shape)} into {groups} groups"
+        )
+    source = unflatten(input, 1, (groups, input.shape[1] // groups)).transpose(1, 2)
+    result = memory.allocate(same_format(input, input.shape))
+    result.view(source.shape).copy_(source)
+    return result
