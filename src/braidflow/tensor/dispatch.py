@@ -118,4 +118,4 @@ def strided_step(view: Tensor, base: Tensor) -> history.Step:
     """One step that leads from the base to the view, whatever the ops between them were."""
     restore(base)
     shift = view._logical_offset - base._logical_offset
-    return REGISTRY["as_strided"], (), (tuple(view.shape), view._layout.strides, shift), None
+    return REGISTRY["as_strided"], (), (tuple(view.shape), view._layout.strides, shift, base._layout.strides), None
