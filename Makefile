@@ -1,0 +1,45 @@
+# Each target sets up what it needs in .venv. The machine needs Python 3.10+ with its headers, and a C++17 compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/python/*.*)
+# The AArch64 kernels run under qemu, and one test trains on Fashion-MNIST.
+SYSTEM_PACKAGES := qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross dataset-fashion-mnist
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: demo test test-avx2 lint stubs bench system-packages
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/digits.py
+
+test: .venv/test.installed system-packages
+	$(BIN)/pytest -q -n auto
+
+test-avx2: .venv/test.installed
+	BRAIDFLOW_CPU_TARGET=avx2 $(BIN)/pytest -q -n auto tests/kernel tests/backends tests/ops tests/optim
+
+lint: .venv/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python tools/write_stubs.py --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: .venv/test.installed
+	$(BIN)/python tools/write_stubs.py
+
+bench: .venv/test.installed
+	$(BIN)/python benchmarks/resnet50.py
+	$(BIN)/python benchmarks/resnet50.py --busy --rounds 3
+	$(BIN)/python benchmarks/resnet50.py --network irregular
+	$(BIN)/python benchmarks/overheads.py
+
+system-packages:
+	dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \
+		{ $(SUDO) apt-get update -q && $(SUDO) apt-get install -q -y --no-install-recommends $(SYSTEM_PACKAGES); }
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

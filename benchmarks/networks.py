@@ -1,0 +1,89 @@
+"""The benchmarks' networks, written once for either library, the way that users write them."""
+
+import numpy as np
+
+
+def resnet50(library):
+    """With torchvision's key names."""
+    nn = library.nn
+
+    class Bottleneck(nn.Module):
+        def __init__(self, inputs, width, stride):
+            super().__init__()
+            self.conv1, self.bn1 = nn.Conv2d(inputs, width, 1, bias=False), nn.BatchNorm2d(width)
+            self.conv2, self.bn2 = nn.Conv2d(width, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)
+            self.conv3, self.bn3 = nn.Conv2d(width, 4 * width, 1, bias=False), nn.BatchNorm2d(4 * width)
+            self.relu = nn.ReLU(inplace=True)
+            self.downsample = None
+            if inputs != 4 * width:
+                shortcut = nn.Conv2d(inputs, 4 * width, 1, stride, bias=False)
+                self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(4 * width))
+
+        def forward(self, x):
+            out = self.relu(self.bn1(self.conv1(x)))
+            out = self.relu(self.bn2(self.conv2(out)))
+            out = self.bn3(self.conv3(out))
+            out += x if self.downsample is None else self.downsample(x)
+            return self.relu(out)
+
+    model = nn.Sequential()
+    model.conv1, model.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+    model.relu, model.maxpool = nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    inputs = 64
+    for number, (width, count, stride) in enumerate([(64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)], 1):
+        blocks = [Bottleneck(inputs, width, stride), *(Bottleneck(4 * width, width, 1) for _ in range(count - 1))]
+        model.add_module(f"layer{number}", nn.Sequential(*blocks))
+        inputs = 4 * width
+    model.avgpool, model.flatten, model.fc = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000)
+    return model
+
+
+def irregular(library):
+    """Shapes unlike ResNet's: odd channel counts, 5x5, groups, depthwise, dilation and biases."""
+    nn = library.nn
+
+    def block(*arguments, **options):
+        return nn.Conv2d(*arguments, **options), nn.BatchNorm2d(arguments[1]), nn.ReLU()
+
+    return nn.Sequential(
+        *block(3, 27, 5, padding=2),
+        nn.MaxPool2d(2),
+        *block(27, 45, 5, padding=2),
+        *block(45, 75, 3, stride=2, padding=1, groups=3),
+        *block(75, 75, 5, padding=2, groups=75),
+        *block(75, 110, 1),
+        *block(110, 130, (3, 5), padding=(2, 4), dilation=2, groups=5),
+        nn.AvgPool2d(2),
+        *block(130, 203, 3, padding=1),
+        nn.AdaptiveAvgPool2d((2, 3)),
+        nn.Flatten(),
+        nn.Linear(203 * 6, 1000),
+    )
+
+
+NETWORKS = {"resnet50": (resnet50, (3, 224, 224)), "irregular": (irregular, (3, 120, 168))}
+
+
+def initialize(library, model):
+    """The same weights in either library."""
+    random = np.random.default_rng(0)
+    with library.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim > 1:
+                deviation = (2 * len(parameter) / parameter.numel()) ** 0.5
+                parameter.copy_(library.tensor(random.standard_normal(tuple(parameter.shape), np.float32) * deviation))
+            elif name.endswith("bias"):
+                parameter.zero_()
+    return model
+
+
+def step_flops(library, network):
+    """Twice the multiply-adds of plain convolutions and products, for one image, forward and backward."""
+    build, shape = NETWORKS[network]
+    model, products = build(library).to("meta").eval(), []
+    for module in model.modules():
+        if isinstance(module, library.nn.Conv2d | library.nn.Linear):
+            module.register_forward_hook(lambda layer, _, out: products.append(out.numel() * layer.weight[0].numel()))
+    model(library.empty(1, *shape, device="meta"))
+    # The first layer's input needs no gradient.
+    return 2 * (3 * sum(products) - products[0])

@@ -1,0 +1,45 @@
+"""Times the fixed costs: a tiny op, the import, and the first step from an empty kernel cache."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+
+from resnet50 import Side
+
+ROUNDS = 7
+ADD = """
+import timeit, {0} as library
+a, b = library.ones(4), library.ones(4)
+assert (a + b).tolist() == [2] * 4
+print(min(timeit.repeat("a + b", globals=globals(), number=20000, repeat=5)) / 20000 * 1e6)
+"""
+IMPORT = "import time; start = time.perf_counter(); import {0}; print((time.perf_counter() - start) * 1e3)"
+
+
+def compare(title, program, unit):
+    results = {"braidflow": [], "torch": []}
+    for _ in range(ROUNDS):
+        for name, values in results.items():
+            values.append(float(subprocess.check_output([sys.executable, "-c", program.format(name)])))
+    ours, theirs = map(statistics.median, results.values())
+    print(f"{title}: {ours:.2f} {unit} against PyTorch's {theirs:.2f} {unit}, {ours / theirs:.2f} of its time")
+
+
+def first_steps():
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("an empty", "a full"):
+            environment = os.environ | {"BRAIDFLOW_CACHE_DIR": cache}
+            side = Side("braidflow", environment, library_name="braidflow", network="resnet50", batch=16)
+            first, *later = side.run(4)["seconds"]
+            side.close()
+            extra = first - statistics.median(later)
+            print(f"First ResNet-50 step from {state} cache: {first:.2f} s, {extra:.2f} s more than a warm step")
+        print(f"Kernels compiled: {len(os.listdir(cache))}")
+
+
+if __name__ == "__main__":
+    compare("Adding two 4-element tensors", ADD, "us")
+    compare("Import", IMPORT, "ms")
+    first_steps()

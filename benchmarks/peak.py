@@ -1,0 +1,43 @@
+"""Measures the machine's float32 multiply-add peak, with all the threads that the runtime would use."""
+
+from __future__ import annotations
+
+import time
+
+import braidflow as flow
+from braidflow.backends.cpu.program import Program
+from braidflow.core.meta import Layout, TensorMeta
+from braidflow.kernel import Builder, kernel
+from braidflow.kernel.math import fma
+from braidflow.kernel.targets.processor import current_target
+
+CHAINS, ROUNDS = 12, 100_000
+
+
+@kernel
+def chains(builder: Builder) -> None:
+    """Independent chains of multiply-adds, which touch no memory."""
+    factor = builder.real("factor").cast(flow.float32).splat(builder.lanes)
+    sums = [builder.variable(factor * index) for index in range(CHAINS)]
+    for _ in builder.range(ROUNDS):
+        for total in sums:
+            total.value = fma(total.value, factor, factor)
+    (builder.buffer("result", flow.float32) + builder.task * builder.lanes).store(sum(total.value for total in sums))
+
+
+def peak_gflops() -> float:
+    tasks, lanes = 64 * flow.get_num_threads(), current_target().lanes(flow.float32)
+    program = Program("peak", [], [Layout(TensorMeta((tasks, lanes), flow.float32))])
+    program.launch(chains(), tasks, factor=0.5, result=program.output())
+    run = program.compile()
+    times = []
+    for _ in range(20):
+        start = time.perf_counter()
+        run(())
+        flow.synchronize()
+        times.append(time.perf_counter() - start)
+    return 2 * tasks * ROUNDS * CHAINS * lanes / min(times) / 1e9
+
+
+if __name__ == "__main__":
+    print(f"{peak_gflops():.0f} GFLOP/s on {flow.get_num_threads()} threads")

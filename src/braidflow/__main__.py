@@ -1,0 +1,3 @@
+from braidflow.cli import main
+
+main()
