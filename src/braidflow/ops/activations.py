@@ -102,9 +102,9 @@ def rrelu(
 ) -> Tensor:
     if lower > upper:
         raise RuntimeError(f"rrelu: the lower bound {lower} must not be above the upper bound {upper}")
-    if not training:
-        return leaky_relu(input, (lower + upper) / 2, inplace)
-    return _leaky_relu(input, input.new_empty(input.shape).uniform_(lower, upper), inplace=inplace)
+    slope = input.new_empty(input.shape).uniform_(lower, upper) if training else (lower + upper) / 2
+    result = _leaky_relu(input, slope, inplace=inplace)
+    return result if inplace else result.contiguous()
 
 
 _hardtanh_backward = derivative(
@@ -328,7 +328,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 @functional
 def logsigmoid(input: Tensor) -> Tensor:
-    return _logsigmoid(input)
+    return _logsigmoid(input).contiguous()
 
 
 @functional

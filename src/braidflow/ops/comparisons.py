@@ -15,15 +15,16 @@ from braidflow.ops.families import binary, elementwise, meta_of, require_tensor,
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
 
-_HALVES = (dtypes.float16, dtypes.bfloat16)
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (dtypes.float16, dtypes.bfloat16)
 
 
-def rounded_operands(input: Any, other: Any) -> tuple[Any, Any]:
+def _rounded(input: Any, other: Any) -> tuple[Any, Any]:
     """Kernels widen 16-bit floats to float32, where 0.1 would not equal the 0.1 that such a tensor holds."""
-    first, second = meta_of(input), meta_of(other)
-    if first.dtype not in _HALVES and second.dtype not in _HALVES:
+    if not (_is_half(input) or _is_half(other)):
         return input, other
-    common = result_type(first, second)
+    common = result_type(meta_of(input), meta_of(other))
     with np.errstate(over="ignore"):
         input, other = (
             each.to(common) if isinstance(each, Tensor) else float(common.numpy.type(float(each)))
@@ -34,7 +35,7 @@ def rounded_operands(input: Any, other: Any) -> tuple[Any, Any]:
 
 def _comparison(name: str, *aliases: str) -> Rule:
     compare = getattr(operator, name)
-    return binary(name, compare, None, compare, to_bool, aliases=aliases, operator=name, prepare=rounded_operands)
+    return binary(name, compare, None, compare, to_bool, aliases=aliases, operator=name, prepare=_rounded)
 
 
 eq, ne = _comparison("eq"), _comparison("ne", "not_equal")

@@ -158,7 +158,9 @@ def _shortcut(input: Tensor | float, exponent: Tensor | float) -> tuple[float | 
 
 
 def power(input: Tensor | float, exponent: Tensor | float, *, out: Tensor | None = None) -> Tensor:
-    return call(POW, (input, exponent), _shortcut(input, exponent), out)
+    result = call(POW, (input, exponent), _shortcut(input, exponent), out)
+    # In PyTorch, the powers of a number do not follow the exponent's strides.
+    return result if isinstance(input, Tensor) or out is not None else result.contiguous()
 
 
 def power_(self: Tensor, exponent: Tensor | float) -> Tensor:
