@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from typing import Any
 
 _KNOWN_TYPES = ("cpu", "meta", "cuda", "mps", "xpu")
@@ -41,9 +42,27 @@ class device:
     def __reduce__(self) -> tuple[Any, ...]:
         return device, (str(self),)
 
+    def __enter__(self) -> device:
+        """Inside the block, factories that are given no device use this one."""
+        defaults.stack.append(resolve(self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        defaults.stack.pop()
+
 
 CPU = device("cpu")
 META = device("meta")
+
+
+class _Defaults(threading.local):
+    """Each thread's default device, with those of the `with device(...)` blocks that it is in on top."""
+
+    def __init__(self) -> None:
+        self.stack = [CPU]
+
+
+defaults = _Defaults()
 
 
 def resolve(name: str | int | device | None, default: device = CPU) -> device:
