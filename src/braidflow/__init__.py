@@ -1,6 +1,11 @@
 """braidflow: PyTorch's API on an asynchronous VM, with kernels generated for your processor."""
 
-from braidflow import autograd, models, nn, ops, optim, utils
+import importlib as _importlib
+import pkgutil as _pkgutil
+import typing as _typing
+from math import e, inf, nan, pi
+
+from braidflow import autograd, nn, ops, optim, utils
 from braidflow.core.devices import device
 from braidflow.core.dtypes import (
     bfloat16,
@@ -31,5 +36,27 @@ from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import *
 from braidflow.version import __version__
 
+if _typing.TYPE_CHECKING:
+    from braidflow import accelerator, cuda, models, serialization, testing
+    from braidflow.serialization import load, save
+
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 contiguous_format, channels_last, channels_last_3d, preserve_format = memory_format
+newaxis = None
+
+
+def _submodules() -> list[str]:
+    return [module.name for module in _pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Submodules that many programs never use load on first access, which keeps the import quick."""
+    if name in ("save", "load"):
+        return getattr(_importlib.import_module("braidflow.serialization"), name)
+    if name in _submodules():
+        return _importlib.import_module(f"braidflow.{name}")
+    raise AttributeError(f"module 'braidflow' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_submodules(), "save", "load"})

@@ -1,1 +1,4 @@
 __version__ = "0.1.0"
+
+# The GPU toolkits that this build uses.
+cuda = hip = None

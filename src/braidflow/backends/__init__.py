@@ -1,1 +1,3 @@
 """Back ends: each claims ops by name and turns them into kernel launches."""
+
+from braidflow.backends import cuda, cudnn, mps

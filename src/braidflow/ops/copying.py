@@ -148,6 +148,28 @@ def cpu(self: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
 
 
 @method
+def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None) -> Tensor:
+    raise RuntimeError("cuda(): braidflow has no CUDA back end. Check cuda.is_available(), and stay on the CPU.")
+
+
+@method
+def pin_memory(self: Tensor, device: Any = None) -> Tensor:
+    """An ordinary copy: pinning speeds up transfers to an accelerator, and there is none."""
+    return clone(self)
+
+
+@method
+def is_pinned(self: Tensor, device: Any = None) -> bool:
+    return False
+
+
+@method
+def get_device(self: Tensor) -> int:
+    """The device's index, which neither `cpu` nor `meta` has."""
+    return -1
+
+
+@method
 def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
     if is_recording(self, src):
         return apply_into(ASSIGN, self, (self, src))

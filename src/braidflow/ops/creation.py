@@ -11,6 +11,7 @@ from braidflow.core.strides import memory_format as MemoryFormat
 from braidflow.ops.copying import COPY, check_representable, layout_like
 from braidflow.ops.families import meta_of
 from braidflow.ops.registration import attach, method, public
+from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply, memory
 
 
@@ -20,8 +21,18 @@ def new_layout(size: Any, dtype: Any, device: Any, memory_format: MemoryFormat |
     if any(abs(each) >= 2**63 for each in shape):
         raise TypeError(f"the sizes {list(shape)} do not fit in 64 bits")
     element = dtypes.get_default_dtype() if dtype is None else dtypes.checked(dtype)
-    layout = contiguous_layout(shape, element, devices.resolve(device))
+    layout = contiguous_layout(shape, element, devices.resolve(device, devices.defaults.stack[-1]))
     return layout if memory_format is None else Layout(layout.meta, strides.for_format(shape, memory_format))
+
+
+def strided_layout(name: str, size: Any, stride: Any, dtype: Any, device: Any) -> Layout:
+    """The layout with exactly these strides."""
+    meta, steps = new_layout(size, dtype, device).meta, shapes.integers(stride)
+    if len(steps) != meta.ndim or min(steps, default=0) < 0:
+        raise RuntimeError(f"{name}: size {list(meta.shape)} needs {meta.ndim} strides >= 0, but got {list(steps)}")
+    if max((strides.span(meta.shape, steps), *steps)) * meta.dtype.itemsize >= 2**63:
+        raise RuntimeError(f"Storage size calculation overflowed with sizes={list(meta.shape)}, strides={list(steps)}")
+    return Layout(meta, steps)
 
 
 def filled(name: str, layout: Layout, value: Any, requires_grad: bool = False) -> Tensor:
@@ -35,16 +46,26 @@ def filled(name: str, layout: Layout, value: Any, requires_grad: bool = False) -
     return result.requires_grad_() if requires_grad else result
 
 
+def defaults_from(tensor: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of a `new_*` method: the tensor's dtype and device, unless others are given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return {"dtype": tensor.dtype, "device": tensor.device} | given
+
+
 def _factories(name: str, value: int | None) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     def sized(
         *sizes: Any,
         size: Sequence[int] | None = None,
         dtype: dtypes.dtype | None = None,
+        layout: Any = None,
         device: Any = None,
         requires_grad: bool = False,
         pin_memory: bool = False,
         memory_format: MemoryFormat | None = None,
     ) -> Tensor:
+        check_strided(name, layout)
+        if size is None and not sizes:
+            raise TypeError(f"{name}() needs a size; use () for a tensor without dimensions")
         return filled(
             name, new_layout(sizes if size is None else size, dtype, device, memory_format), value, requires_grad
         )
@@ -53,15 +74,17 @@ def _factories(name: str, value: int | None) -> tuple[Callable[..., Tensor], Cal
         input: Tensor,
         *,
         dtype: dtypes.dtype | None = None,
+        layout: Any = None,
         device: Any = None,
         requires_grad: bool = False,
         pin_memory: bool = False,
         memory_format: MemoryFormat | None = None,
     ) -> Tensor:
+        check_strided(name, layout)
         return filled(name, layout_like(input, dtype, device, memory_format), value, requires_grad)
 
-    def new(self: Tensor, *sizes: Any, dtype: dtypes.dtype | None = None, device: Any = None, **options: Any) -> Tensor:
-        return sized(*sizes, dtype=dtype or self.dtype, device=self.device if device is None else device, **options)
+    def new(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
+        return sized(*sizes, **defaults_from(self, options))
 
     sized.__name__, like.__name__ = name, f"{name}_like"
     attach(f"new_{name}", new)
@@ -79,10 +102,12 @@ def full(
     fill_value: Tensor | float,
     *,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
+    check_strided("full", layout)
     return filled(
         "full", new_layout(size, dtype or result_type(meta_of(fill_value)), device), fill_value, requires_grad
     )
@@ -94,24 +119,52 @@ def full_like(
     fill_value: Tensor | float,
     *,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
+    check_strided("full_like", layout)
     return filled("full_like", layout_like(input, dtype, device, memory_format), fill_value, requires_grad)
 
 
 @method
-def new_full(
-    self: Tensor,
+def new_full(self: Tensor, size: Sequence[int], fill_value: Tensor | float, **options: Any) -> Tensor:
+    return full(size, fill_value, **defaults_from(self, options))
+
+
+@public(method=False)
+def empty_strided(
     size: Sequence[int],
-    fill_value: Tensor | float,
+    stride: Sequence[int],
     *,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
-    **options: Any,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
-    return full(
-        size, fill_value, dtype=dtype or self.dtype, device=self.device if device is None else device, **options
-    )
+    check_strided("empty_strided", layout)
+    return filled("empty_strided", strided_layout("empty_strided", size, stride, dtype, device), None, requires_grad)
+
+
+@method
+def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
+    return empty_strided(size, stride, **defaults_from(self, options))
+
+
+@public(method=False)
+def scalar_tensor(s: float, *, dtype: dtypes.dtype | None = None, **options: Any) -> Tensor:
+    return full((), s, dtype=dtype or dtypes.get_default_dtype(), **options)
+
+
+@public(method=False)
+def get_default_device() -> Any:
+    return devices.defaults.stack[-1]
+
+
+@public(method=False)
+def set_default_device(device: Any) -> None:
+    """Where this thread's factories put tensors when they are given no device."""
+    devices.defaults.stack[0] = devices.resolve(device)

@@ -11,8 +11,9 @@ from braidflow._native import Storage, new_tensor
 from braidflow.core import devices, dtypes, strides
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.ops import nested_data
-from braidflow.ops.creation import new_layout
+from braidflow.ops.creation import defaults_from, new_layout
 from braidflow.ops.registration import attach, method, public
+from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, layouts, memory
 from braidflow.tensor.dispatch import is_recording
 
@@ -102,19 +103,18 @@ def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: Any = None) 
     """The data as a tensor, which shares its memory and history where it can."""
     if isinstance(data, Tensor):
         return data.to(device=device, dtype=dtype)
-    if isinstance(data, np.ndarray) and _can_share(data):
-        return from_numpy(data).to(device=new_layout((), None, device).meta.device, dtype=dtype)
+    if isinstance(data, np.ndarray) and can_share(data):
+        return from_numpy(data).to(device=devices.resolve(device, devices.defaults.stack[-1]), dtype=dtype)
     return tensor(data, dtype=dtype, device=device)
 
 
-def _can_share(array: np.ndarray) -> bool:
+def can_share(array: np.ndarray) -> bool:
     return array.flags.writeable and array.itemsize > 0 and _obstacle_to_sharing(array) is None
 
 
-def _new_tensor(
-    self: Tensor, data: Any, *, dtype: dtypes.dtype | None = None, device: Any = None, **options: Any
-) -> Tensor:
-    return tensor(data, dtype=dtype or self.dtype, device=self.device if device is None else device, **options)
+def _new_tensor(self: Tensor, data: Any, *, layout: Any = None, **options: Any) -> Tensor:
+    check_strided("new_tensor", layout)
+    return tensor(data, **defaults_from(self, options))
 
 
 attach("new_tensor", _new_tensor)

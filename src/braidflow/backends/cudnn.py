@@ -1,0 +1,12 @@
+"""cuDNN's switches, which scripts set before they know their device. They do not affect the CPU."""
+
+enabled = allow_tf32 = True
+benchmark = deterministic = False
+
+
+def is_available() -> bool:
+    return False
+
+
+def version() -> None:
+    return None

@@ -1,0 +1,55 @@
+"""Pickling and copying. Tensors that share a storage still share one afterwards."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from braidflow.core import dtypes
+from braidflow.core.shapes import Shape
+from braidflow.ops.registration import method
+from braidflow.ops.storages import UntypedStorage, storage_of
+from braidflow.tensor import Tensor
+
+
+def rebuild_tensor(
+    cls: type[Tensor],
+    storage: UntypedStorage,
+    dtype: dtypes.dtype,
+    offset: int,
+    size: Shape,
+    stride: Shape,
+    requires_grad: bool,
+) -> Tensor:
+    """Pickles name this function, so its place and its parameters must stay."""
+    return Tensor._make_subclass(cls, storage._view(dtype, offset, size, stride), requires_grad)
+
+
+def _description(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad
+
+
+@method
+def __reduce_ex__(self: Tensor, protocol: Any) -> Any:
+    # Python 3.10's objects have no __getstate__.
+    state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self) or None
+    return rebuild_tensor, (type(self), storage_of(self), *_description(self)), state
+
+
+@method
+def __copy__(self: Tensor) -> Tensor:
+    result = Tensor._make_subclass(type(self), self, self.requires_grad)
+    vars(result).update(vars(self))
+    return result
+
+
+@method
+def __deepcopy__(self: Tensor, memo: Any) -> Tensor:
+    if not self.is_leaf:
+        raise RuntimeError(
+            f"deepcopy: only graph leaves can be copied, but this tensor comes from {self.grad_fn}. Use detach() first."
+        )
+    result = memo[id(self)] = rebuild_tensor(type(self), copy.deepcopy(storage_of(self), memo), *_description(self))
+    result._grad = copy.deepcopy(self._grad, memo)
+    vars(result).update(copy.deepcopy(vars(self), memo))
+    return result

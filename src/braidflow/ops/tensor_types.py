@@ -1,0 +1,80 @@
+"""The older constructors: `Tensor(...)`, `FloatTensor(...)` and its kin, and `Tensor.new`."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from braidflow.core import devices, dtypes
+from braidflow.core.shapes import Size
+from braidflow.ops.creation import empty
+from braidflow.ops.exchange import as_tensor
+from braidflow.ops.registration import attach, export, method
+from braidflow.ops.storages import TYPE_WORDS, is_storage
+from braidflow.tensor import Tensor
+
+
+def _construct(name: str, dtype: dtypes.dtype, device: Any, arguments: tuple[Any, ...]) -> Tensor:
+    """Integers or a Size give a shape; any other sequence gives the values; a tensor or a storage is shared."""
+    first = arguments[0] if arguments else 0
+    if len(arguments) > 1 or isinstance(first, Size | numbers.Integral):
+        return empty(*(arguments or (0,)), dtype=dtype, device=device)
+    if isinstance(first, Tensor):
+        if first.dtype is not dtype:
+            raise TypeError(f"{name}: expected a tensor of {dtype}, but got {first.dtype}; convert it with to()")
+        return first.as_subclass(Tensor)
+    if is_storage(first):
+        return empty(0, dtype=dtype, device=device).set_(first)
+    if not hasattr(first, "__len__") or (isinstance(first, np.ndarray) and not first.ndim):
+        raise TypeError(f"{name}: data must be a sequence (got {type(first).__name__}); use braidflow.tensor()")
+    return as_tensor(first, dtype, device)
+
+
+@method
+def __new__(cls: Any, *arguments: Any, device: Any = None) -> Any:
+    given = arguments[0] if arguments else None
+    dtype = given.dtype if isinstance(given, Tensor) else dtypes.get_default_dtype()
+    return Tensor._adopt(cls, _construct("Tensor", dtype, devices.resolve(device), arguments))
+
+
+@method
+def new(self: Tensor, *arguments: Any, device: Any = None) -> Tensor:
+    return _construct("new", self.dtype, devices.resolve(device, self.device), arguments)
+
+
+class _TensorType(type):
+    """A class that stands for the CPU tensors of one dtype. What it makes are plain tensors."""
+
+    dtype: dtypes.dtype
+    is_cuda = is_sparse = False
+
+    def __call__(cls, *arguments: Any, device: Any = None) -> Tensor:
+        return _construct(cls.__name__, cls.dtype, devices.resolve(device), arguments)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Tensor) and instance.dtype is cls.dtype and instance.is_cpu
+
+
+_BY_NAME = {f"{word}Tensor": dtype for dtype, word in TYPE_WORDS.items()}
+for _name, _dtype in _BY_NAME.items():
+    export(_name, _TensorType(_name, (), {"dtype": _dtype, "__module__": "braidflow"}))
+
+
+def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    """Converts to a dtype, a tensor class or such a class's name. Without one, gives the name of this tensor's."""
+    if dtype is None:
+        word = TYPE_WORDS.get(self.dtype) or self.dtype.name.replace("uint", "UInt")
+        return f"braidflow.{'meta.' if self.is_meta else ''}{word}Tensor"
+    if isinstance(dtype, str):
+        package, _, name = dtype.rpartition(".")
+        if package not in ("braidflow", "torch") or name not in _BY_NAME:
+            raise ValueError(f"type: invalid type {dtype!r}; expected a name such as 'braidflow.FloatTensor'")
+        return self.to(devices.CPU, _BY_NAME[name])
+    if isinstance(dtype, _TensorType):
+        return self.to(devices.CPU, dtype.dtype)
+    return self.to(dtypes.get_default_dtype() if dtype is Tensor else dtypes.checked(dtype))
+
+
+attach("type", _type)
