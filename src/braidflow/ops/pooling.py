@@ -139,7 +139,12 @@ def _adaptive(name: str, sizes: Shape, output_size: OutputSizes) -> tuple[Adapti
 
 def adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSizes) -> Tensor:
     name = f"adaptive_avg_pool{rank}d"
-    return apply(RESAMPLE, (input,), (_adaptive(name, _spatial_sizes(name, input, rank, True), output_size), False))
+    if isinstance(input, Tensor) and input.ndim - rank in (1, 2) and not input.numel():
+        # PyTorch takes a global pool for a mean, which accepts any empty input.
+        if all(axis.output == 1 for axis in _adaptive(name, input.shape[-rank:], output_size)):
+            return input.mean(tuple(range(-rank, 0)), keepdim=True)
+    sizes = _spatial_sizes(name, input, rank, channels_may_be_empty=rank < 3)
+    return apply(RESAMPLE, (input,), (_adaptive(name, sizes, output_size), False))
 
 
 def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSizes, return_indices: bool = False) -> Any:
