@@ -11,7 +11,9 @@ from braidflow.core.meta import Layout
 from braidflow.core.shapes import Size, normalize_dim, replaced
 from braidflow.ops.registration import attach, functional, method, public
 from braidflow.ops.views import resolve_shape
-from braidflow.tensor import Tensor, memory
+from braidflow.tensor import Tensor, history, memory
+from braidflow.tensor.dispatch import is_recording
+from braidflow.tensor.nodes import AccumulateGrad
 
 
 @method
@@ -131,26 +133,23 @@ def _at_least(rank: int) -> Callable[..., Any]:
 atleast_1d, atleast_2d, atleast_3d = map(_at_least, (1, 2, 3))
 
 
-def _rearranged(input: Tensor, split: Sequence[int], order: Sequence[int], merged: Sequence[int]) -> Tensor:
-    """A copy with the last three dimensions split, reordered and merged. It stays channels-last if the input is."""
-    batch = input.shape[:-3]
-    dims = [*range(len(batch)), *(len(batch) + dim for dim in order)]
-    source = input.view(*batch, *split).permute(dims)
-    result = memory.allocate(same_format(input, (*batch, *merged)))
+def _copied_like(input: Tensor, source: Tensor, shape: Sequence[int]) -> Tensor:
+    """`source` in a shape that merges some of its dimensions; channels-last if `input` is, openly or privately."""
+    last = strides.channels_last_order(len(shape))
+    logical, physical = (
+        strides.dense(shape, last if strides.looks_channels_last(input.shape, each) else None)
+        for each in (input._layout.strides, input._layout.physical)
+    )
+    result = memory.allocate(Layout(input._layout.meta.like(shape), logical, physical))
     result.view(source.shape).copy_(source)
     return result
 
 
-def same_format(input: Tensor, shape: Sequence[int]) -> Layout:
-    """A dense layout of another shape, channels-last wherever the input's is, in its strides or only privately."""
-    own = input._layout
-    logical, physical = (
-        strides.dense(
-            shape, strides.channels_last_order(len(shape)) if strides.looks_channels_last(input.shape, each) else None
-        )
-        for each in (own.strides, own.physical)
-    )
-    return Layout(own.meta.like(shape), logical, physical)
+def _rearranged(input: Tensor, split: Sequence[int], order: Sequence[int], merged: Sequence[int]) -> Tensor:
+    """A copy with the last three dimensions split, reordered and merged."""
+    batch = input.shape[:-3]
+    dims = [*range(len(batch)), *(len(batch) + dim for dim in order)]
+    return _copied_like(input, input.view(*batch, *split).permute(dims), (*batch, *merged))
 
 
 def _image_sizes(name: str, input: Tensor, factor: int, divides: Callable[[int, int, int], bool]) -> Size:
@@ -192,6 +191,30 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
             f"channel_shuffle: cannot cut the channels of shape {list(input.shape)} into {groups} groups"
         )
     source = unflatten(input, 1, (groups, input.shape[1] // groups)).transpose(1, 2)
-    result = memory.allocate(same_format(input, input.shape))
-    result.view(source.shape).copy_(source)
-    return result
+    return _copied_like(input, source, input.shape)
+
+
+def _in_place(name: str) -> Callable[..., Tensor]:
+    """The method that makes a tensor become one of its own views."""
+
+    def change(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        recording = is_recording(self)
+        if recording:
+            history.check_writable(name + "_", self)
+        view = getattr(self, name)(*arguments, **keywords)
+        memory.rebind(self, view)
+        memory.version_counter(self)[0] += 1
+        if self._base is not None:
+            self._derivation = view._derivation
+        if recording:
+            history.replace_node(self, view._node)
+        elif type(self._node) is AccumulateGrad:
+            self._node.metas = (self._layout.meta,)
+        return self
+
+    change.__name__ = name + "_"
+    return change
+
+
+for _name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims", "as_strided"):
+    attach(_name + "_", _in_place(_name))
