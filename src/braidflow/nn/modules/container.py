@@ -30,27 +30,27 @@ class _ModuleSequence(Module):
     def __iter__(self) -> Iterator[Module]:
         return iter(self._modules.values())
 
-    def _key(self, index: int) -> str:
+    def __key(self, index: int) -> str:
         return next(itertools.islice(self._modules, _position(index, len(self)), None))
 
     def _sliced(self, items: list[tuple[str, Module]]) -> Any:
         raise NotImplementedError
 
-    def _renumber(self, modules: list[Module]) -> None:
+    def __renumber(self, modules: list[Module]) -> None:
         self._modules = {str(position): module for position, module in enumerate(modules)}
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self._sliced(list(self._modules.items())[index])
-        return self._modules[self._key(index)]
+        return self._modules[self.__key(index)]
 
     def __setitem__(self, index: int, module: Module) -> None:
-        setattr(self, self._key(index), module)
+        setattr(self, self.__key(index), module)
 
     def __delitem__(self, index: int | slice) -> None:
         modules = list(self)
         del modules[index]
-        self._renumber(modules)
+        self.__renumber(modules)
 
     def __iadd__(self: Self, modules: Iterable[Module]) -> Self:
         return self.extend(modules)
@@ -69,7 +69,7 @@ class _ModuleSequence(Module):
     def insert(self: Self, index: int, module: Module) -> Self:
         position = index if index == len(self) else _position(index, len(self))
         *modules, added = self.append(module)
-        self._renumber([*modules[:position], added, *modules[position:]])
+        self.__renumber([*modules[:position], added, *modules[position:]])
         return self
 
     def pop(self, key: int | slice) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
@@ -61,6 +62,16 @@ class CallHooks:
     def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """`hook(module, grad_input, grad_output)` may return a new `grad_input`, one for each positional argument."""
         return register(self._backward_hooks, hook, prepend, self._hook_options)
+
+    def register_backward_hook(self, hook: Hook) -> RemovableHandle:
+        """The older form of `register_full_backward_hook`: its `grad_input` is that of the module's last op."""
+        return self.register_forward_hook(functools.partial(_hook_last_op, hook))
+
+
+def _hook_last_op(hook: Hook, module: Any, arguments: Any, output: Any) -> None:
+    first = output[0] if isinstance(output, tuple | list) else output
+    if getattr(first, "grad_fn", None) is not None:
+        first.grad_fn.register_hook(functools.partial(hook, module))
 
 
 EVERY_MODULE = CallHooks()

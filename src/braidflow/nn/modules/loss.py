@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import Any
 
@@ -34,6 +35,9 @@ _DEPRECATED = ("size_average", "reduce")
 
 
 class _Loss(FunctionLayer):
+    # For the subclasses that users write, which have no fields.
+    _signature = inspect.signature(lambda size_average=None, reduce=None, reduction="mean": None)
+
     def _configure(self, **options: Any) -> None:
         average, reduce = (options.pop(name, None) for name in _DEPRECATED)
         if average is not None or reduce is not None:
@@ -53,6 +57,10 @@ class _Loss(FunctionLayer):
 
     def extra_repr(self) -> str:
         return ""
+
+
+class _WeightedLoss(_Loss):
+    _signature = inspect.signature(lambda weight=None, size_average=None, reduce=None, reduction="mean": None)
 
 
 @calls("l1_loss")
@@ -84,7 +92,7 @@ class HuberLoss(_Loss):
 
 
 @calls("nll_loss")
-class NLLLoss(_Loss):
+class NLLLoss(_WeightedLoss):
     """Takes log-probabilities (N, C, *) and class indices (N, *)."""
 
     weight: Tensor | None = None
@@ -95,7 +103,7 @@ class NLLLoss(_Loss):
 
 
 @calls("cross_entropy")
-class CrossEntropyLoss(_Loss):
+class CrossEntropyLoss(_WeightedLoss):
     """Takes logits (N, C, *), and class indices (N, *) or probabilities (N, C, *)."""
 
     weight: Tensor | None = None
@@ -107,7 +115,7 @@ class CrossEntropyLoss(_Loss):
 
 
 @calls("binary_cross_entropy")
-class BCELoss(_Loss):
+class BCELoss(_WeightedLoss):
     weight: Tensor | None = None
     size_average: bool | None = None
     reduce: bool | None = None
@@ -182,7 +190,7 @@ class SoftMarginLoss(_Loss):
 
 
 @calls("multilabel_soft_margin_loss")
-class MultiLabelSoftMarginLoss(_Loss):
+class MultiLabelSoftMarginLoss(_WeightedLoss):
     weight: Tensor | None = None
     size_average: bool | None = None
     reduce: bool | None = None

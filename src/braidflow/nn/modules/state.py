@@ -108,18 +108,18 @@ class ModuleState(ModuleTree):
     def set_extra_state(self, state: Any) -> None:
         raise RuntimeError(f"{type(self).__name__} does not define set_extra_state()")
 
-    def _overrides(self, name: str) -> bool:
+    def __overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(ModuleState, name)
 
-    def _own_state(self) -> dict[str, Tensor]:
+    def __own_state(self) -> dict[str, Tensor]:
         tensors = {**self._parameters, **self._buffers}
         skipped = self._non_persistent_buffers_set
         return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in skipped}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, tensor in self._own_state().items():
+        for name, tensor in self.__own_state().items():
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
-        if self._overrides("get_extra_state"):
+        if self.__overrides("get_extra_state"):
             destination[prefix + _EXTRA_STATE_KEY_SUFFIX] = self.get_extra_state()
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
@@ -140,7 +140,7 @@ class ModuleState(ModuleTree):
                 raise RuntimeError("a state_dict post-hook must return None; change the state dict in place")
         return destination
 
-    def _tensor_write(self, name: str, target: Tensor, source: Tensor, assign: bool) -> _Write:
+    def __tensor_write(self, name: str, target: Tensor, source: Tensor, assign: bool) -> _Write:
         if not assign:
             if target.is_meta and not source.is_meta:
                 warnings.warn(f"copying into the meta tensor '{name}' does nothing; pass assign=True", stacklevel=2)
@@ -150,8 +150,8 @@ class ModuleState(ModuleTree):
             source.requires_grad_(target.requires_grad)
         return _Write(functools.partial(setattr, self, name), source, lambda: target)
 
-    def _copy_extra_state(self) -> Any:
-        return copy.deepcopy(self.get_extra_state()) if self._overrides("get_extra_state") else None
+    def __copy_extra_state(self) -> Any:
+        return copy.deepcopy(self.get_extra_state()) if self.__overrides("get_extra_state") else None
 
     def _load_from_state_dict(
         self,
@@ -167,13 +167,13 @@ class ModuleState(ModuleTree):
         for hook in list(self._load_state_dict_pre_hooks.values()):
             hook(self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         assign = local_metadata.get("assign_to_params_buffers", False)
-        tensors = self._own_state()
-        names = [*tensors, *([_EXTRA_STATE_KEY_SUFFIX] if self._overrides("set_extra_state") else [])]
+        tensors = self.__own_state()
+        names = [*tensors, *([_EXTRA_STATE_KEY_SUFFIX] if self.__overrides("set_extra_state") else [])]
         writes = []
         for name in filter(lambda name: prefix + name in state_dict, names):
             source = state_dict[prefix + name]
             if name not in tensors:
-                writes.append(_Write(self.set_extra_state, source, self._copy_extra_state))
+                writes.append(_Write(self.set_extra_state, source, self.__copy_extra_state))
                 continue
             # Early PyTorch saved scalars with one dimension.
             if isinstance(source, Tensor) and source.shape == (1,) and not tensors[name].ndim:
@@ -181,7 +181,7 @@ class ModuleState(ModuleTree):
             if problem := _mismatch(prefix + name, tensors[name], source, assign):
                 error_msgs.append(problem)
             else:
-                writes.append(self._tensor_write(name, tensors[name], source, assign))
+                writes.append(self.__tensor_write(name, tensors[name], source, assign))
         if strict:
             missing_keys += [prefix + name for name in names if prefix + name not in state_dict]
             for key in filter(lambda key: key.startswith(prefix), state_dict):
@@ -191,7 +191,7 @@ class ModuleState(ModuleTree):
         transaction = local_metadata.get("transaction")
         if transaction is None:
             _Transaction().write(writes, reversible=False)
-        elif self._overrides("_load_from_state_dict"):
+        elif self.__overrides("_load_from_state_dict"):
             transaction.write(writes, reversible=True)
         else:
             transaction.pending += writes

@@ -23,7 +23,7 @@ def joined(prefix: str, name: str) -> str:
 
 
 class ModuleTree:
-    """The part of `Module` that holds its members."""
+    """The part of `Module` that holds its members. Its helpers are mangled, so that subclasses may use any name."""
 
     def __init__(self) -> None:
         # Members may be None, which reserves the name.
@@ -43,13 +43,13 @@ class ModuleTree:
     def __setattr__(self, name: str, value: Any) -> None:
         state = self.__dict__
         if isinstance(value, Parameter) or name in state.get("_parameters", ()):
-            self._release(name, "_parameters")
+            self.__release(name, "_parameters")
             self.register_parameter(name, value)
         elif isinstance(value, ModuleTree) or name in state.get("_modules", ()):
-            self._release(name, "_modules")
-            self._store("_modules", name, _checked(name, value, ModuleTree, "Module"))
+            self.__release(name, "_modules")
+            self.__store("_modules", name, _checked(name, value, ModuleTree, "Module"))
         elif isinstance(value, Buffer):
-            self._release(name, "_buffers")
+            self.__release(name, "_buffers")
             self.register_buffer(name, value, value.persistent)
         elif name in state.get("_buffers", ()):
             self.register_buffer(name, value, name not in self._non_persistent_buffers_set)
@@ -58,7 +58,7 @@ class ModuleTree:
 
     def __delattr__(self, name: str) -> None:
         if any(name in vars(self).get(table, ()) for table in TABLES):
-            self._release(name)
+            self.__release(name)
         else:
             object.__delattr__(self, name)
 
@@ -66,21 +66,21 @@ class ModuleTree:
         members = [name for table in TABLES for name in getattr(self, table) if not name[0].isdigit()]
         return sorted({*super().__dir__(), *members})
 
-    def _require_initialised(self, name: str) -> None:
+    def __require_initialised(self, name: str) -> None:
         if "_modules" not in vars(self):
             raise AttributeError(f"cannot assign '{name}' before Module.__init__() call; call super().__init__() first")
 
-    def _release(self, name: str, keep: str | None = None) -> None:
+    def __release(self, name: str, keep: str | None = None) -> None:
         """Frees the name everywhere but in the table `keep`, where it holds its place in the order."""
-        self._require_initialised(name)
+        self.__require_initialised(name)
         vars(self).pop(name, None)
         self._non_persistent_buffers_set.discard(name)
         for table in TABLES:
             if table != keep:
                 getattr(self, table).pop(name, None)
 
-    def _check_name(self, table: str, name: str) -> None:
-        self._require_initialised(name)
+    def __check_name(self, table: str, name: str) -> None:
+        self.__require_initialised(name)
         if not isinstance(name, str):
             raise TypeError(f"a member's name should be a string, not {type(name).__name__}")
         if not name or "." in name:
@@ -88,33 +88,33 @@ class ModuleTree:
         if name not in getattr(self, table) and hasattr(self, name):
             raise KeyError(f"attribute '{name}' already exists")
 
-    def _store(self, table: str, name: str, value: Any) -> None:
+    def __store(self, table: str, name: str, value: Any) -> None:
         for hook in list(REGISTRATION_HOOKS[table].values()):
             replacement = hook(self, name, value)
             value = value if replacement is None else replacement
         getattr(self, table)[name] = value
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._check_name("_parameters", name)
+        self.__check_name("_parameters", name)
         if param is None:
             self._parameters[name] = None
         elif _checked(name, param, Parameter, "Parameter").grad_fn is not None:
             raise ValueError(f"Cannot assign non-leaf Tensor to parameter '{name}'; compute it in forward() instead")
         else:
-            self._store("_parameters", name, param)
+            self.__store("_parameters", name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Adds state that is not trained. Only persistent buffers are in `state_dict()`."""
-        self._check_name("_buffers", name)
-        self._store("_buffers", name, _checked(name, tensor, Tensor, "Tensor"))
+        self.__check_name("_buffers", name)
+        self.__store("_buffers", name, _checked(name, tensor, Tensor, "Tensor"))
         if persistent:
             self._non_persistent_buffers_set.discard(name)
         else:
             self._non_persistent_buffers_set.add(name)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        self._check_name("_modules", name)
-        self._store("_modules", name, _checked(name, module, ModuleTree, "Module"))
+        self.__check_name("_modules", name)
+        self.__store("_modules", name, _checked(name, module, ModuleTree, "Module"))
 
     def register_module(self, name: str, module: Module | None) -> None:
         self.add_module(name, module)
@@ -166,7 +166,7 @@ class ModuleTree:
             if child is not None:
                 yield from child.named_modules(memo, joined(prefix, name), remove_duplicate)
 
-    def _named_tensors(self, table: str, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
+    def __named_tensors(self, table: str, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
         seen: set[int] = set()
         for path, module in self.named_modules(prefix=prefix, remove_duplicate=unique) if recurse else [(prefix, self)]:
             for name, tensor in getattr(module, table).items():
@@ -177,12 +177,12 @@ class ModuleTree:
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+        return self.__named_tensors("_parameters", prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        return self._named_tensors("_buffers", prefix, recurse, remove_duplicate)
+        return self.__named_tensors("_buffers", prefix, recurse, remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         seen: set[int] = set()
