@@ -1,11 +1,13 @@
-"""Sums, means and extremes over dimensions."""
+"""Sums, products and truth tests over dimensions, and what every reduction shares."""
 
 from __future__ import annotations
 
 import builtins
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,20 +16,62 @@ from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
 from braidflow.kernel.reducer import Reducer, add_states
+from braidflow.ops import namespace
 from braidflow.ops.labels import reduction_labels
 from braidflow.ops.registration import method, public
 from braidflow.tensor import Tensor, apply
 
 Dims = int | Sequence[int] | None
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def numpy_keywords(function: F) -> F:
+    """Lets a function of a tensor take NumPy's `axis` and `keepdims` for `dim` and `keepdim`."""
+
+    @functools.wraps(function)
+    def call(input: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"{function.__name__}(): argument 'input' must be Tensor, not {type(input).__name__}")
+        if keywords:
+            for alias, name in (("axis", "dim"), ("keepdims", "keepdim")):
+                if alias in keywords and name not in keywords:
+                    keywords[name] = keywords.pop(alias)
+        return function(input, *arguments, **keywords)
+
+    return cast(F, call)
+
+
+def require_floating(name: str, element: dtypes.dtype, error: type[Exception] = RuntimeError) -> dtypes.dtype:
+    if not element.is_floating_point:
+        raise error(f"{name}(): the input must be a floating point tensor, but got {element}; convert it with .float()")
+    return element
+
+
+def accumulated_type(element: dtypes.dtype) -> dtypes.dtype:
+    return element if element.is_floating_point else dtypes.int64
+
+
+def widened(input: Tensor) -> Tensor:
+    """Composites work on 16-bit floats in float32, so that they round only once."""
+    return input.to(dtypes.arithmetic_type(input.dtype))
+
+
+def reduced_count(shape: Sequence[int], dims: Shape) -> int:
+    return math.prod(shape[dim] for dim in dims)
 
 
 def reduced_shape(shape: Sequence[int], dims: Shape, keepdim: bool) -> Shape:
     return tuple(1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims)
 
 
+def kept(reduced: Tensor, shape: Sequence[int], dims: Shape) -> Tensor:
+    """A reduction's result, or its gradient, with the shape that `keepdim` gives."""
+    return reduced.reshape(reduced_shape(shape, dims, True))
+
+
 def spread(reduced: Tensor, input_meta: TensorMeta, dims: Shape) -> Tensor:
     """A reduction's result, or its gradient, broadcast back to the input's shape."""
-    return reduced.reshape(reduced_shape(input_meta.shape, dims, True)).expand(input_meta.shape)
+    return kept(reduced, input_meta.shape, dims).expand(input_meta.shape)
 
 
 def reduction(
@@ -63,17 +107,34 @@ def wide_zero(element: dtypes.dtype) -> list[tuple[dtypes.dtype, int]]:
     return [(dtypes.float64 if element.is_floating_point else dtypes.int64, 0)]
 
 
-def _floats_only(element: dtypes.dtype) -> dtypes.dtype:
-    if not element.is_floating_point:
-        raise RuntimeError(f"mean(): the input must be a floating point tensor, but got {element}; pass dtype=")
-    return element
+def _product_gradient(grad: Tensor, input: Tensor, dims: Shape) -> Tensor:
+    """Each element's factor is the product of those before it and after it, which needs no division by a zero."""
+    if not input.numel() or not dims:
+        return spread(grad, input._layout.meta, dims)
+    last = tuple(range(input.ndim - len(dims), input.ndim))
+    moved = input.movedim(dims, last)
+    rows = moved.flatten(last[0])
+
+    def before(values: Tensor) -> Tensor:
+        ones = values.new_ones((*values.shape[:-1], 1))
+        return namespace.cat([ones, values[..., :-1]], -1).cumprod(-1)
+
+    others = before(rows) * before(rows.flip(-1)).flip(-1)
+    return kept(grad, input.shape, dims) * others.reshape(moved.shape).movedim(last, dims)
+
+
+def _truth_reduction(name: str, empty: bool, combine: Callable[[Any, Any], Any], reference: Rule) -> Op:
+    reducer = Reducer(lambda element: [(dtypes.bool, empty)], lambda first, second: [combine(first[0], second[0])])
+    return reduction(
+        name, reducer, lambda element: element if element is dtypes.uint8 else dtypes.bool, None, reference
+    )
 
 
 SUM_REDUCER = Reducer(wide_zero, add_states)
 SUM = reduction(
     "sum",
     SUM_REDUCER,
-    lambda element: element if element.is_floating_point else dtypes.int64,
+    accumulated_type,
     lambda grad, input_meta, dims: spread(grad, input_meta, dims),
     np.sum,
     labels=lambda input, dims, keepdim: reduction_labels(input, dims, keepdim, summed=True),
@@ -82,21 +143,90 @@ SUM = reduction(
 MEAN = reduction(
     "mean",
     Reducer(wide_zero, add_states, finish=lambda state, count: [state[0] / count]),
-    _floats_only,
-    lambda grad, input_meta, dims: spread(grad / math.prod(input_meta.shape[dim] for dim in dims), input_meta, dims),
+    functools.partial(require_floating, "mean"),
+    lambda grad, input_meta, dims: spread(grad / reduced_count(input_meta.shape, dims), input_meta, dims),
     np.mean,
     linear=[["input"]],
 )
+PROD = reduction(
+    "prod",
+    Reducer(lambda element: [(wide_zero(element)[0][0], 1)], lambda first, second: [first[0] * second[0]]),
+    accumulated_type,
+    _product_gradient,
+    np.prod,
+)
+ANY = _truth_reduction("any", False, operator.or_, np.any)
+ALL = _truth_reduction("all", True, operator.and_, np.all)
 
 
 @public(out=True)
+@numpy_keywords
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
     return reduce(SUM, input, dim, keepdim, dtype)
 
 
 @public(out=True)
+@numpy_keywords
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
     return reduce(MEAN, input, dim, keepdim, dtype)
+
+
+@public(out=True)
+@numpy_keywords
+def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    return reduce(PROD, input, dim, keepdim, dtype)
+
+
+def _truth(op: Op, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    # Unlike other reductions, these two take an empty list to mean no dimension.
+    return (
+        apply(op, (input,), ((), False)) if isinstance(dim, Sequence) and not dim else reduce(op, input, dim, keepdim)
+    )
+
+
+@public(out=True)
+@numpy_keywords
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _truth(ANY, input, dim, keepdim)
+
+
+@public(out=True)
+@numpy_keywords
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _truth(ALL, input, dim, keepdim)
+
+
+@public
+@numpy_keywords
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    return sum(input.to(dtypes.bool), dim)
+
+
+@public(out=True)
+@numpy_keywords
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    return sum(input.masked_fill(input.isnan(), 0), dim, keepdim, dtype=dtype)
+
+
+@public(out=True)
+@numpy_keywords
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    require_floating("nanmean", input.dtype)
+    values = input.to(dtype or input.dtype)
+    return (nansum(widened(values), dim, keepdim) / sum(~input.isnan(), dim, keepdim)).to(values.dtype)
+
+
+@public(out=True)
+@numpy_keywords
+def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    element = input.dtype if input.is_floating_point() else dtypes.get_default_dtype()
+    values = widened(input.to(element))
+    if not values.numel():
+        return sum(values, dim, keepdim).log().to(element)
+    peak = values.detach().amax(dim, True)
+    peak = peak.masked_fill(peak.isinf(), 0)
+    total = sum((values - peak).exp(), dim, keepdim)
+    return (total.log() + peak.reshape(total.shape)).to(element)
 
 
 @method
