@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,16 +21,17 @@ from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
 
 
-def _shared_gradient(grad: Tensor, input: Tensor, result: Tensor, dims: Shape) -> Tensor:
+def shared_gradient(grad: Tensor, input: Tensor, result: Tensor, dims: Shape) -> Tensor:
     """Elements that tie share the gradient evenly."""
-    winners = (input == kept(result, input.shape, dims)) | input.isnan()
+    chosen = kept(result, input.shape, dims)
+    winners = (input == chosen) | (input.isnan() & chosen.isnan())
     return kept(grad, input.shape, dims) / winners.sum(dims, True) * winners
 
 
-def _placed_gradient(grad: Tensor, input_meta: TensorMeta, last_result: Tensor, dims: Shape) -> Tensor:
+def _placed_gradient(grad: Tensor, input_meta: TensorMeta, statistics: Sequence[Tensor], dims: Shape) -> Tensor:
     if not dims:
         return grad
-    indices, values = (kept(each, input_meta.shape, dims) for each in (last_result, grad))
+    indices, values = (kept(each, input_meta.shape, dims) for each in (statistics[0], grad))
     return grad.new_zeros(input_meta.shape).scatter(dims[0], indices, values)
 
 
@@ -64,7 +65,7 @@ def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[[Any, A
     place_only = dataclasses.replace(placed, finish=lambda state, count: state[1:])
     reference = getattr(np, name)
     return _Extreme(
-        reduction(f"a{name}", plain, lambda element: element, _shared_gradient, reference),
+        reduction(f"a{name}", plain, lambda element: element, shared_gradient, reference),
         reduction(f"arg{name}", place_only, lambda element: dtypes.int64, None, find),
         Op(
             name,
@@ -72,6 +73,7 @@ def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[[Any, A
             ["dims", "keepdim"],
             infer=infer,
             gradient=[_placed_gradient],
+            differentiable_outputs=1,
             reducer=placed,
             reference=lambda input, dims, keepdim: (
                 reference(input, dims, keepdims=keepdim),

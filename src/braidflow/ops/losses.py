@@ -7,12 +7,14 @@ import warnings
 
 import numpy as np
 
-from braidflow.core import dtypes
-from braidflow.core.meta import result_type
+from braidflow.core import shapes
+from braidflow.kernel import Value
+from braidflow.kernel.math import maximum
+from braidflow.kernel.transcendental import log, log1p
 from braidflow.ops import functional_namespace as F
 from braidflow.ops import namespace
-from braidflow.ops.families import elementwise, floating, meta_of
-from braidflow.ops.reductions import widened
+from braidflow.ops.families import elementwise, floating
+from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply
 
@@ -81,3 +83,177 @@ def mse_loss(
     _warn_of_broadcast("mse_loss", input, target)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return _weighted_mean("mse_loss", apply(SQUARED_ERROR, (input, target)), input, weight, reduction)
+
+
+@functional
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    _warn_of_broadcast("l1_loss", input, target)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return _weighted_mean("l1_loss", (input - target).abs(), input, weight, reduction)
+
+
+def _huber(difference: Tensor, delta: float) -> Tensor:
+    limited = difference.clamp(-delta, delta)
+    return limited * (difference - limited * 0.5)
+
+
+@functional
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    _warn_of_broadcast("smooth_l1_loss", input, target)
+    if beta < 0:
+        raise RuntimeError(f"smooth_l1_loss: beta must not be negative, but got {beta}")
+    losses = _huber(input - target, beta) / beta if beta else (input - target).abs()
+    return reduced(losses, chosen_reduction(size_average, reduce, reduction))
+
+
+@functional
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    _warn_of_broadcast("huber_loss", input, target)
+    if delta <= 0:
+        raise RuntimeError(f"huber_loss: delta must be positive, but got {delta}")
+    return reduced(_weighted("huber_loss", _huber(input - target, delta), input, weight), reduction)
+
+
+def _binary_cross_entropy(input: Value, target: Value) -> Value:
+    valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
+    input.builder.check(valid, RuntimeError, "all elements of input and target should be between 0 and 1")
+    return (target - 1) * maximum(log1p(-input), _LEAST_LOGARITHM) - target * maximum(log(input), _LEAST_LOGARITHM)
+
+
+# Logarithms are cut off here, which keeps the loss of a confident mistake finite.
+_LEAST_LOGARITHM = -100
+BINARY_CROSS_ENTROPY = elementwise(
+    "binary_cross_entropy",
+    ["input", "target"],
+    _binary_cross_entropy,
+    [
+        lambda grad, input, target: (widened(input) - target) / (widened(input) * (1 - input)).clamp(min=1e-12) * grad,
+        lambda grad, input: grad * ((-input).log1p() - input.log()),
+    ],
+    lambda input, target: (
+        (target - 1) * np.maximum(np.log1p(-input), _LEAST_LOGARITHM)
+        - target * np.maximum(np.log(input), _LEAST_LOGARITHM)
+    ),
+    floating,
+)
+
+
+def _check_binary(name: str, input: Tensor, target: Tensor, *weights: Tensor | None) -> None:
+    if input.shape != target.shape:
+        raise ValueError(_shape_mismatch(name, input, target))
+    for weight in weights:
+        if weight is not None and shapes.broadcast(name, input.shape, weight.shape) != input.shape:
+            raise RuntimeError(f"{name}: a weight of {list(weight.shape)} cannot expand to {list(input.shape)}")
+
+
+@functional
+def binary_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    _check_binary("binary_cross_entropy", input, target, weight)
+    if input.dtype is not target.dtype:
+        raise RuntimeError(f"binary_cross_entropy: the target must be {input.dtype} like the input, not {target.dtype}")
+    losses = apply(BINARY_CROSS_ENTROPY, (input, target))
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduced(losses if weight is None else losses * weight, reduction).to(input.dtype)
+
+
+@functional
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    _check_binary("binary_cross_entropy_with_logits", input, target, weight, pos_weight)
+    if not target.is_floating_point():
+        raise RuntimeError(f"binary_cross_entropy_with_logits: the target is {target.dtype}; use target.float()")
+    scores, wanted = widened(input), widened(target)
+    likelihood = F.logsigmoid(scores)
+    if pos_weight is not None:
+        likelihood = likelihood * (1 + (pos_weight - 1) * wanted)
+    losses = (1 - wanted) * scores - likelihood
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    return reduced(losses if weight is None else losses * weight, reduction).to(target.dtype)
+
+
+@functional
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """`input` holds log-probabilities. Of the reductions, "batchmean" gives the divergence itself."""
+    for each in (input, target):
+        require_floating("kl_div", each.dtype)
+    losses = target.exp() * (target - input) if log_target else target.xlogy(target) - target * input
+    if reduction == "batchmean" and size_average is None and reduce is None:
+        return losses.sum() / (input.shape[0] if input.ndim else 1)
+    return reduced(losses, chosen_reduction(size_average, reduce, reduction))
+
+
+@functional
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: float = 1e-8,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
+    if full:
+        # Stirling's approximation of log(target!), which is zero for counts of zero and one.
+        counts = target.clamp(min=1)
+        losses = losses + (counts * (counts.log() - 1) + (math.tau * counts).log() / 2).masked_fill(target <= 1, 0)
+    return reduced(losses, chosen_reduction(size_average, reduce, reduction))
+
+
+@functional
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """`var` has the input's shape, or lacks its last dimension, or has size one in a single dimension."""
+    variance = var if isinstance(var, Tensor) else namespace.full_like(input, var)
+    if not variance.is_meta and (variance < 0).any().item():
+        raise ValueError("gaussian_nll_loss: var has negative entry/entries")
+    if variance.shape == input.shape[:-1] != input.shape:
+        variance = variance.unsqueeze(-1)
+    if variance.ndim != input.ndim or [own for own, size in zip(variance.shape, input.shape) if own != size] not in (
+        [],
+        [1],
+    ):
+        raise ValueError(f"gaussian_nll_loss: var is of incorrect size {list(variance.shape)} for {list(input.shape)}")
+    # The floor changes the value and leaves the gradient as it is.
+    variance = variance + (eps - variance.detach()).clamp(min=0)
+    losses = (variance.log() + (input - target).square() / variance) / 2
+    return reduced(losses + math.log(math.tau) / 2 if full else losses, reduction)

@@ -76,7 +76,7 @@ def spread(reduced: Tensor, input_meta: TensorMeta, dims: Shape) -> Tensor:
 
 def reduction(
     name: str,
-    reducer: Reducer,
+    reducer: Reducer | None,
     result_type: Callable[[dtypes.dtype], dtypes.dtype],
     gradient: Rule | None,
     reference: Callable[..., Any],
