@@ -12,7 +12,7 @@ from typing import Any
 
 from braidflow.autograd.function import Function
 from braidflow.autograd.graph import saved_tensors_hooks
-from braidflow.ops import namespace
+from braidflow.ops.generator import get_rng_state, set_rng_state
 from braidflow.tensor import Tensor, engine, history
 from braidflow.tensor.grad_mode import enable_grad
 from braidflow.tensor.saved import Saved
@@ -32,8 +32,8 @@ def _second_run(random_state: Tensor | None) -> Iterator[None]:
     """Records gradients and draws the first run's random numbers, without disturbing later draws."""
     with enable_grad(), contextlib.ExitStack() as stack:
         if random_state is not None:
-            stack.callback(namespace.set_rng_state, namespace.get_rng_state())
-            namespace.set_rng_state(random_state)
+            stack.callback(set_rng_state, get_rng_state())
+            set_rng_state(random_state)
         yield
 
 
@@ -42,7 +42,7 @@ class CheckpointFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
-        ctx.function, ctx.random_state = function, namespace.get_rng_state() if preserve_rng_state else None
+        ctx.function, ctx.random_state = function, get_rng_state() if preserve_rng_state else None
         ctx.others = [None if isinstance(each, Tensor) else each for each in arguments]
         ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in arguments])
         return function(*arguments)
@@ -170,7 +170,7 @@ def checkpoint(
     first, second = context_fn() if context_fn else (contextlib.nullcontext(), contextlib.nullcontext())
     with contextlib.ExitStack() as stack:
         if state.grad_enabled:
-            random_state = namespace.get_rng_state() if preserve_rng_state else None
+            random_state = get_rng_state() if preserve_rng_state else None
             region = _Region(functools.partial(function, **kwargs), args, random_state, second, early_stop)
             stack.enter_context(saved_tensors_hooks(region.pack, region.unpack))
         stack.enter_context(first)
