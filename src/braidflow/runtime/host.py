@@ -63,8 +63,13 @@ def submit(
         if not _stream.started:
             threading.Thread(target=_stream.serve, name=_THREAD_NAME, daemon=True).start()
             _stream.started = True
-        _stream.queue.append((work, storages))
-        _native.submit_host(name, read, updated, created, site)
+        # No call lies between the two steps, so Ctrl-C cannot leave this queue out of step with the VM's.
+        _stream.queue += [(work, storages)]
+        try:
+            _native.submit_host(name, read, updated, created, site)
+        except TypeError:
+            _stream.queue.pop()
+            raise
     if shared:
         _native.drain()
 

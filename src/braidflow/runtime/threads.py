@@ -29,7 +29,7 @@ def synchronize() -> None:
     _native.synchronize()
 
 
-set_num_threads(settings.NUM_THREADS.get() or usable_cores())
+set_num_threads(min(settings.NUM_THREADS.get() or usable_cores(), MOST_THREADS))
 os.register_at_fork(before=_native.drain, after_in_child=_native.restart_after_fork)
 os.register_at_fork(
     before=meta.intern_lock.acquire, after_in_parent=meta.intern_lock.release, after_in_child=meta.intern_lock.release

@@ -34,6 +34,12 @@ def as_list(tensors: Any) -> list[Any]:
     )
 
 
+def _check_type(what: str, value: Any) -> Tensor:
+    if not isinstance(value, Handle):
+        raise TypeError(f"backward: {what} must be a Tensor, but got {type(value).__name__}")
+    return value  # type: ignore[return-value]
+
+
 def _root(outputs: Any, given: Any) -> _Root:
     outputs = as_list(outputs)
     given = [None] * len(outputs) if given is None else as_list(given)
@@ -41,6 +47,7 @@ def _root(outputs: Any, given: Any) -> _Root:
         raise RuntimeError(f"backward: got {len(outputs)} tensors and {len(given)} gradients")
     edges, seeds = [], []
     for index, (output, seed) in enumerate(zip(outputs, given)):
+        _check_type("an output", output)
         edge = edge_to(output)
         if edge is None:
             raise RuntimeError(f"element {index} of tensors does not require grad and does not have a grad_fn")
@@ -49,7 +56,7 @@ def _root(outputs: Any, given: Any) -> _Root:
                 f"grad can be implicitly created only for scalar outputs, but the shape is {list(output.shape)}; "
                 "reduce it with .sum() or .mean(), or pass a gradient"
             )
-        if seed is not None and seed.shape != output.shape:
+        if seed is not None and _check_type("a gradient", seed).shape != output.shape:
             raise RuntimeError(
                 f"Mismatch in shape: grad_output[{index}] has a shape of {list(seed.shape)} and output[{index}] "
                 f"has a shape of {list(output.shape)}"
@@ -101,7 +108,7 @@ def _run_tensor_hooks(node: Node, grads: Gradients, stores: bool) -> None:
         replacement = None if grads[index] is None else hook(grads[index])
         if replacement is None:
             continue
-        if replacement._layout.meta is not grads[index]._layout.meta:
+        if _check_type("a hook's result", replacement)._layout.meta is not grads[index]._layout.meta:
             raise RuntimeError(
                 f"a hook has changed the gradient from {grads[index]._layout.meta} to {replacement._layout.meta}"
             )
@@ -128,7 +135,7 @@ def _call(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
 def _call_watchfully(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
     try:
         results = _call(node, grads, needs)
-        for index, result in enumerate(results if Anomalies.check_nan else ()):
+        for index, result in enumerate(results if Anomalies.check_nan and type(node) is not _Root else ()):
             if result is not None and not result.is_meta and (result != result).any().item():
                 raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
     except Exception:

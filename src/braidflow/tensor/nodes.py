@@ -139,18 +139,24 @@ class AccumulateGrad(Node):
 
 def accumulate(tensor: Tensor, grads: Gradients, index: int) -> None:
     """Adds `grads[index]` to `tensor.grad`. The list is passed so that a gradient nobody else holds can be kept."""
-    if tensor._grad is not None:
-        if state.grad_enabled:
-            tensor._grad = tensor._grad + grads[index]
-        else:
-            tensor._grad.add_(grads[index])
-        return
-    layout = preserved_layout(tensor._layout)
-    if not state.grad_enabled and is_disposable(grads, index) and _same_order(grads[index], layout):
-        tensor._grad = grad = grads[index]
-        grad._layout, grad._storage.aliases = layout, None
+    if tensor._grad is None:
+        first = _owned(grads, index, preserved_layout(tensor._layout))
+        # Another thread's backward pass may have stored one meanwhile.
+        if tensor._grad is None:
+            tensor._grad = first
+            return
+    if state.grad_enabled:
+        tensor._grad = tensor._grad + grads[index]
     else:
-        tensor._grad = memory.allocate(layout, "backward").copy_(grads[index])
+        tensor._grad.add_(grads[index])
+
+
+def _owned(grads: Gradients, index: int, layout: Layout) -> Tensor:
+    if state.grad_enabled or not is_disposable(grads, index) or not _same_order(grads[index], layout):
+        return memory.allocate(layout, "backward").copy_(grads[index])
+    grad = grads[index]
+    grad._layout, grad._storage.aliases = layout, None
+    return grad
 
 
 def _same_order(grad: Tensor, layout: Layout) -> bool:
