@@ -137,7 +137,7 @@ class Builder:
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
         """Runs a `with` block if the scalar condition holds. Results leave it through variables or memory."""
-        return self._nested("if", None, self.coerce(condition, dtypes.bool))
+        return self._nested("if", None, self.coerce(condition, dtypes.bool).splat(1))
 
     def check(self, condition: Value, error: type[Exception], message: str, value: Any = 0, bound: Any = 0) -> None:
         """Fails the op unless the condition holds in every active lane. The message may use {value} and {bound}."""

@@ -223,6 +223,9 @@ class _Lowering:
     def masked(self, action: str, pointer: Node, offsets: Node | None, mask: Node | None, lanes: int, data: str) -> str:
         """One of LLVM's four masked memory intrinsics; `data` is what is stored, or read outside the mask."""
         scalar = _stored_type(pointer.dtype)
+        if lanes == 1:
+            address_text = self.name(pointer) if offsets is None else self._offset(None, None, pointer, offsets)
+            return self.masked_scalar(action in ("load", "gather"), scalar, address_text, mask, data)
         kind = _vector(scalar, lanes)
         if offsets is None:
             address, address_suffix = ("ptr", self.name(pointer)), "p0"
@@ -234,6 +237,13 @@ class _Lowering:
         if action in ("load", "gather"):
             return self.call(kind, function, address, alignment, active, (kind, data))
         return self.call("void", function, (kind, data), address, alignment, active)
+
+    def masked_scalar(self, reads: bool, scalar: str, address: str, mask: Node | None, data: str) -> str:
+        """The intrinsics take only vectors, so a scalar outside the mask uses a spare place instead."""
+        spare = self.assign(f"alloca {scalar}", self.allocations)
+        place = self.assign(f"select i1 {'true' if mask is None else self.name(mask)}, ptr {address}, ptr {spare}")
+        self.lines.append(f"store {scalar} {data}, ptr {spare if reads else place}, align 1")
+        return self.assign(f"load {scalar}, ptr {place}, align 1") if reads else ""
 
     def _load(self, result: Node, _: None, pointer: Node, mask: Node | None) -> str:
         if mask is None:
