@@ -169,7 +169,7 @@ def test_a_second_backward_needs_retain_graph(m):
         (lambda ctx, grad: grad, RuntimeError),
         (lambda ctx, grad: (grad, None, grad), RuntimeError),
         (lambda ctx, grad: (grad, grad), RuntimeError),
-        (lambda ctx, grad: (1.0, None), TypeError),
+        (lambda ctx, grad: (1.0, None), RuntimeError),
         (lambda ctx, grad: (grad[:2], None), RuntimeError),
         (lambda ctx, grad: 1 / 0, ZeroDivisionError),
     ],

@@ -9,7 +9,7 @@ from tests.scenarios import both, leaf, values
 @both
 def test_right_gradients_pass_and_inputs_are_kept(m):
     def function(x, y, scale):
-        return cube(m)(x) * y.sum() * scale, x.t(), x > 1
+        return cube(m)(x) * y.sum() * scale, x.t(), (x * 0).long()
 
     inputs = (values(m, 3, 2).t().requires_grad_(), leaf(m, 2), 0.5)
     assert m.autograd.gradcheck(function, inputs)

@@ -50,7 +50,9 @@ def assert_identical(actual, expected):
 @pytest.mark.parametrize("source", EVERY_TYPE, ids=str)
 def test_casts_to_every_type(source):
     # Values that every target holds, and for integers also ones that wrap.
-    numbers = [0, 1, 2.75, 0.25, 100.5, 127, 64, 3] if source.is_floating_point else [0, 1, 2, 127, -1, -128, 300, 2**40]
+    numbers = (
+        [0, 1, 2.75, 0.25, 100.5, 127, 64, 3] if source.is_floating_point else [0, 1, 2, 127, -1, -128, 300, 2**40]
+    )
     data = np.array(numbers).astype(source.numpy)
 
     def body(builder, input, *outputs):
@@ -171,8 +173,8 @@ def branch_in_python(builder, x):
         (lambda builder, x: x[x[0]], "use .cast"),
         (lambda builder, x: builder.when(builder.task), "use .cast"),
         (lambda builder, x: builder.when(x.load(4) > 0), "4 lanes"),
-        (lambda builder, x: builder.task / 2, "floating"),
-        (lambda builder, x: x[0] & x[1], "floating"),
+        (lambda builder, x: builder.task / 2, "has no .* of .*(int64|float32)"),
+        (lambda builder, x: x[0] & x[1], "has no .* of .*(int64|float32)"),
         (branch_in_python, "unknown while the kernel is built"),
     ],
 )

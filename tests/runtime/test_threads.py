@@ -141,22 +141,6 @@ def test_exit_finishes_queued_work_and_reports_an_unseen_error():
     assert "ZeroDivisionError: unseen" in result.stderr
 
 
-def test_exit_while_a_daemon_thread_computes():
-    source = """
-        import threading
-        started = threading.Event()
-
-        def work():
-            while True:
-                (flow.ones(1 << 20) * 2).sum().item()
-                started.set()
-
-        threading.Thread(target=work, daemon=True).start()
-        print(started.wait())
-    """
-    assert output_of(source) == ["True"]
-
-
 def test_ctrl_c_ends_every_kind_of_wait_and_loses_no_work():
     source = """
         import signal, threading

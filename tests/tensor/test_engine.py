@@ -58,7 +58,10 @@ def test_hooks_run_in_order_and_replace_gradients(m):
     x, log = leaf(m, 2), []
 
     def note(name, replace=lambda *arguments: None):
-        return lambda *arguments: (log.append((name, [each for each in arguments if each is not x])), replace(*arguments))[1]
+        return lambda *arguments: (
+            log.append((name, [each for each in arguments if each is not x])),
+            replace(*arguments),
+        )[1]
 
     hidden = x * 3
     hidden.retain_grad()
@@ -125,7 +128,10 @@ def test_grad_has_the_strides_of_a_dense_leaf(m):
     ]
     for each in leaves:
         (each.requires_grad_().transpose(0, 1).contiguous() * 2).sum().backward()
-    return [each.grad for each in leaves]
+    hidden = leaves[1] * 2
+    hidden.retain_grad()
+    (hidden * hidden).sum().backward()
+    return [each.grad for each in (*leaves, hidden)]
 
 
 @like_pytorch
@@ -218,7 +224,7 @@ def test_errors(m, scenario, message):
 def test_arguments_that_are_not_tensors(m):
     x = leaf(m, 3)
     with pytest.raises(TypeError):
-        (x * 2).backward([1.0, 1.0, 1.0][:1])
+        (x * 2).backward([1.0])
     with pytest.raises(TypeError):
         x.sum().backward(1.0)
     x.register_hook(lambda grad: 1.0)

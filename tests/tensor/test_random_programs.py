@@ -26,11 +26,14 @@ def random_view(choose, shape):
             f"x[{':, ' * dim}{start}::2]",
             f"x.flatten({dim})",
         ]
+        options.append(f"x.unfold({dim}, {start + 1}, {start + 1})")
+    if len(shape) > 1:
+        options.append("x.diagonal(0, -1, 0)")
     return choose.choice(options)
 
 
 CHANGES = ["x.mul_(1.5)", "x.add_(y.sum())", "x.mul_(y.mean())", "x.copy_(y.mean())", "x.zero_()", "x.sin_()"]
-PAIRED_CHANGES = ["x.add_(y * 1)", "x.copy_(y * 2)", "x.mul_(y.clone())"]
+PAIRED_CHANGES = ["x.add_(y * 1)", "x.copy_(y * 2)", "x.mul_(y.clone())", "x.masked_fill_(y > 0.1, 0.5)"]
 RESULTS = ["x * 2", "x.clone()", "x.contiguous()", "x + y.sum()", "x.detach().clone()"]
 
 
@@ -66,6 +69,7 @@ def start(m, seed, private):
 
 def gradients(m, leaves, tensors, seed):
     generator = np.random.default_rng(seed)
+    tensors = [*tensors, leaves[0] * leaves[1]]
     loss = sum((each * each * m.tensor(generator.uniform(-1, 1, tuple(each.shape)))).sum() for each in tensors)
     first = m.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
     second = m.autograd.grad(sum((each * each).sum() for each in first), leaves, None, True, materialize_grads=True)

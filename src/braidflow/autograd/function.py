@@ -109,7 +109,7 @@ class FunctionNode(Node):
                     "but that argument of forward was not a tensor"
                 )
             if result is not None and not isinstance(result, Tensor):
-                raise TypeError(f"{self.name()}: a gradient must be a Tensor or None, not {type(result).__name__}")
+                raise RuntimeError(f"{self.name()}: a gradient must be a Tensor or None, not {type(result).__name__}")
         return [result for result, is_tensor in zip(results, self.is_tensor) if is_tensor]
 
     def release(self) -> None:

@@ -136,7 +136,7 @@ def _call_watchfully(node: Node, grads: Gradients, needs: Sequence[bool]) -> lis
     try:
         results = _call(node, grads, needs)
         for index, result in enumerate(results if Anomalies.check_nan and type(node) is not _Root else ()):
-            if result is not None and not result.is_meta and (result != result).any().item():
+            if result is not None and not result.is_meta and result.isnan().sum().item():
                 raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
     except Exception:
         site = node.hooks and node.hooks.site or "a line that ran before anomaly detection was on"

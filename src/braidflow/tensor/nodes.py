@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from braidflow._native import is_disposable
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
-from braidflow.core.strides import equivalent
+from braidflow.core.strides import equivalent, is_dense
 from braidflow.runtime.faults import call_site
 from braidflow.tensor import memory
 from braidflow.tensor.state import state
@@ -140,7 +141,7 @@ class AccumulateGrad(Node):
 def accumulate(tensor: Tensor, grads: Gradients, index: int) -> None:
     """Adds `grads[index]` to `tensor.grad`. The list is passed so that a gradient nobody else holds can be kept."""
     if tensor._grad is None:
-        first = _owned(grads, index, preserved_layout(tensor._layout))
+        first = _owned(grads, index, _grad_layout(tensor._layout, type(tensor._node) is AccumulateGrad))
         # Another thread's backward pass may have stored one meanwhile.
         if tensor._grad is None:
             tensor._grad = first
@@ -149,6 +150,13 @@ def accumulate(tensor: Tensor, grads: Gradients, index: int) -> None:
         tensor._grad = tensor._grad + grads[index]
     else:
         tensor._grad.add_(grads[index])
+
+
+@functools.lru_cache(maxsize=1024)
+def _grad_layout(layout: Layout, is_leaf: bool) -> Layout:
+    """A dense leaf's gradient is laid out like it, so that an update walks both in step. Others are contiguous."""
+    like_leaf = is_leaf and is_dense(layout.meta.shape, layout.strides)
+    return preserved_layout(layout) if like_leaf else Layout(layout.meta)
 
 
 def _owned(grads: Gradients, index: int, layout: Layout) -> Tensor:
