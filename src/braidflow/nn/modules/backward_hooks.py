@@ -18,7 +18,7 @@ class _ModuleBoundary(Function):
     @staticmethod
     def forward(ctx: Any, on_gradients: Callable[[Values], Values], *tensors: Tensor) -> Values:
         ctx.on_gradients = on_gradients
-        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(tensor for tensor in tensors if not tensor.requires_grad))
         return tensors
 
     @staticmethod
@@ -32,10 +32,10 @@ def _placed(values: Values, positions: Sequence[int], replacements: Values) -> V
 
 
 def _watched(values: Values, on_gradients: Callable[[Values], Values]) -> Values | None:
-    """The values, with a boundary on those that need gradients; None if none do. The callback gets one for each."""
+    """The values, behind a boundary, or None if none needs a gradient. The callback gets an entry for each value."""
     count = len(values)
-    positions = [position for position, value in enumerate(values) if isinstance(value, Tensor) and value.requires_grad]
-    if not positions or not is_grad_enabled():
+    positions = [position for position, value in enumerate(values) if isinstance(value, Tensor)]
+    if not is_grad_enabled() or not any(values[position].requires_grad for position in positions):
         return None
 
     def on_present(grads: Values) -> Values:

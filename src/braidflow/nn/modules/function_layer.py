@@ -12,13 +12,28 @@ from braidflow.nn.modules.module import Module
 Layer = TypeVar("Layer", bound="FunctionLayer")
 
 
+def _take_field(cls: type, name: str) -> inspect.Parameter:
+    """Moves the default off the class, where it would hide a buffer or a parameter of that name."""
+    default = vars(cls).get(name, inspect.Parameter.empty)
+    if name in vars(cls):
+        delattr(cls, name)
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+
 class FunctionLayer(Module):
     """A subclass lists its options as annotated fields, like a dataclass, and names its function with `@calls`."""
 
+    _fields: ClassVar[dict[str, inspect.Parameter]]
     _function: ClassVar[str]
     _signature: ClassVar[inspect.Signature]
     _passed: ClassVar[tuple[str, ...]]
     _shown: ClassVar[str]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # The annotations of a user's subclass are not options.
+        if cls.__module__.startswith(__name__.rpartition(".")[0]):
+            cls._fields = {name: _take_field(cls, name) for name in inspect.get_annotations(cls)}
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__()
@@ -53,10 +68,8 @@ def calls(
 
     def complete(cls: type[Layer]) -> type[Layer]:
         fields: dict[str, inspect.Parameter] = {}
-        for base in reversed(cls.__mro__[: cls.__mro__.index(FunctionLayer)]):
-            for name in filter(lambda name: not name.startswith("_"), inspect.get_annotations(base)):
-                default = vars(base).get(name, inspect.Parameter.empty)
-                fields[name] = inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+        for base in reversed(cls.__mro__):
+            fields.update(vars(base).get("_fields", {}))
         cls._function, cls._signature = function, inspect.Signature(list(fields.values()))
         cls._passed = tuple(fields) if passed is None else passed
         everything = ", ".join("{marker}" if name == "inplace" else f"{name}={{{name}!r}}" for name in fields)
