@@ -86,6 +86,9 @@ def array_view(tensor: Tensor, write: bool = False) -> np.ndarray:
     element = layout.meta.dtype
     if layout.span == 0:
         return np.empty(layout.meta.shape, element.numpy)
+    # NumPy skips its own check when the buffer is empty.
+    if offset < 0 or (offset + layout.span) * element.itemsize > storage.nbytes:
+        raise RuntimeError(f"a tensor with {layout} reaches outside its storage of {storage.nbytes} bytes")
     strides = [stride * element.itemsize for stride in layout.physical]
     return np.ndarray(layout.meta.shape, element.numpy, storage.bytes(), offset * element.itemsize, strides)
 
