@@ -25,15 +25,19 @@ def rebuild_tensor(
     return Tensor._make_subclass(cls, storage._view(dtype, offset, size, stride), requires_grad)
 
 
+def state_of(tensor: Tensor) -> Any:
+    """The attributes that users have put on the tensor, or None."""
+    # Python 3.10's objects have no __getstate__.
+    return tensor.__getstate__() if hasattr(tensor, "__getstate__") else vars(tensor) or None
+
+
 def _description(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad
 
 
 @method
 def __reduce_ex__(self: Tensor, protocol: Any) -> Any:
-    # Python 3.10's objects have no __getstate__.
-    state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self) or None
-    return rebuild_tensor, (type(self), storage_of(self), *_description(self)), state
+    return rebuild_tensor, (type(self), storage_of(self), *_description(self)), state_of(self)
 
 
 @method

@@ -1,0 +1,142 @@
+"""`save` and `load`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import pickle
+import pickletools
+from collections.abc import Iterator
+from typing import IO, Any
+
+from braidflow.core import devices
+from braidflow.core.errors import OutOfMemoryError
+from braidflow.ops.storages import STORAGE_TYPES, UntypedStorage, is_storage
+from braidflow.serialization import archive, unpickling
+from braidflow.serialization.files import FileName, FormatError, is_special, replacing
+from braidflow.serialization.locations import UnavailableDevice, destination
+from braidflow.serialization.pickling import Pickler
+from braidflow.serialization.safetensors_format import load_safetensors, save_safetensors
+
+File = FileName | IO[bytes]
+
+
+def _check_arguments(name: str, f: Any, needs: str, pickle_module: Any) -> None:
+    if not isinstance(f, str | os.PathLike) and (not hasattr(f, needs) or isinstance(f, io.TextIOBase)):
+        raise AttributeError(f"{name}: expected a path or a binary file with {needs}(), but got {type(f).__name__}")
+    if pickle_module not in (None, pickle):
+        raise NotImplementedError(f"{name}: only Python's own pickle module is supported")
+
+
+def _is_safetensors(path: FileName) -> bool:
+    return os.fspath(path).endswith(".safetensors")
+
+
+def save(obj: Any, f: File, pickle_module: Any = pickle, pickle_protocol: int = 2) -> None:
+    """Saves in PyTorch's format, or as safetensors if the path ends in `.safetensors`.
+
+    A path holds its old contents until the new ones are whole. A view is saved with all of its storage: clone it
+    to save its elements alone.
+    """
+    _check_arguments("save", f, "write", pickle_module)
+    if isinstance(f, str | os.PathLike) and _is_safetensors(f):
+        return save_safetensors(obj, f)
+    pickled = io.BytesIO()
+    pickler = Pickler(pickled, pickle_protocol)
+    pickler.dump(obj)
+    records = itertools.chain(
+        [("data.pkl", pickled.getvalue()), ("byteorder", b"little"), ("version", b"3\n")],
+        ((f"data/{key}", storage._array().data) for storage, (key, _) in pickler.storages.items()),
+    )
+    with contextlib.ExitStack() as stack:
+        if isinstance(f, str | os.PathLike):
+            f = stack.enter_context(open(f if is_special(f) else stack.enter_context(replacing(f)), "wb"))
+        return archive.write(f, records)
+
+
+@contextlib.contextmanager
+def _opened(f: File) -> Iterator[archive.Reader]:
+    if isinstance(f, str | os.PathLike):
+        with open(f, "rb") as file:
+            yield archive.Reader(file, os.fspath(f))
+    else:
+        yield archive.Reader(f, str(getattr(f, "name", "the given file")))
+
+
+class _Storages:
+    """Reads each storage when the pickle first refers to it."""
+
+    def __init__(self, reader: archive.Reader, map_location: Any) -> None:
+        self.reader, self.map_location = reader, map_location
+        self.loaded: dict[str, UntypedStorage] = {}
+
+    def __call__(self, reference: Any) -> Any:
+        _, cls, key, saved_on, count = reference
+        if cls not in (UntypedStorage, *STORAGE_TYPES.values()) or (type(key), type(count)) != (str, int):
+            raise FormatError("a storage is not described by a type, a key and a size")
+        record = f"data/{key}"
+        size = self.reader.size_of(record)
+        if count * cls.dtype.itemsize != size:
+            raise FormatError(f"{record} has {size} bytes, which is not {count} elements of {cls.dtype}")
+        if key not in self.loaded:
+            self.loaded[key] = self._read(record, size, saved_on)
+        return self.loaded[key] if cls is UntypedStorage else cls(wrap_storage=self.loaded[key])
+
+    def _read(self, record: str, size: int, saved_on: str) -> UntypedStorage:
+        by_function = callable(self.map_location)
+        storage = UntypedStorage(size, device=devices.CPU if by_function else destination(self.map_location, saved_on))
+        if storage.device is devices.CPU:
+            self.reader.read_into(record, storage._array(write=True))
+        if not by_function:
+            return storage
+        moved = self.map_location(storage, saved_on)
+        if is_storage(moved):
+            return moved.untyped()
+        destination(None, saved_on)
+        return storage
+
+
+def load(
+    f: File,
+    map_location: Any = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = True,
+    mmap: bool | None = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """Loads what `save` or PyTorch saved. A damaged or foreign file raises `FormatError`.
+
+    No code from the file runs unless `weights_only` is False, which is for trusted files alone. `mmap` is a hint
+    that is not taken: every byte is read, to be checked.
+    """
+    _check_arguments("load", f, "seek", pickle_module)
+    if isinstance(f, str | os.PathLike) and _is_safetensors(f):
+        return load_safetensors(f, destination(None if callable(map_location) else map_location, "cpu"))
+    restricted = weights_only is None or weights_only
+    with _opened(f) as reader:
+        kind = unpickling.WeightsUnpickler if restricted else unpickling.Unpickler
+        unpickler: Any = kind(io.BytesIO(reader.read("data.pkl")), **{"encoding": "utf-8", **pickle_load_args})
+        unpickler.persistent_load = _Storages(reader, map_location)
+        try:
+            return unpickler.load()
+        except (UnavailableDevice, OutOfMemoryError, OSError):
+            raise
+        except Exception as error:
+            # A restricted pickle runs only our code, so whatever goes wrong is the file's doing.
+            if not restricted and not isinstance(error, pickle.UnpicklingError):
+                raise
+            cause = error if isinstance(error, FormatError) else f"its pickle is malformed ({error!r})"
+            raise FormatError(f"cannot load {reader.name}: {cause}") from error
+
+
+def get_unsafe_globals_in_checkpoint(f: File) -> list[str]:
+    """The names that `load` would refuse, found without running the pickle."""
+    with _opened(f) as reader:
+        steps = list(pickletools.genops(reader.read("data.pkl")))
+    if any(opcode.name == "STACK_GLOBAL" for opcode, _, _ in steps):
+        raise FormatError(f"{reader.name} uses pickle protocol 4 or later, whose names are known only by running it")
+    names = {unpickling.full_name(*str(text).split(" ", 1)) for opcode, text, _ in steps if opcode.name == "GLOBAL"}
+    return sorted(name for name in names if unpickling.allowed(name) is None)

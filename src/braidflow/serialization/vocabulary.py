@@ -1,0 +1,83 @@
+"""The names that PyTorch's pickles use for tensors and their parts, and what each means here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from braidflow.core import devices, dtypes
+from braidflow.core.shapes import Size
+from braidflow.nn import Parameter
+from braidflow.ops.creation import empty_strided
+from braidflow.ops.storages import STORAGE_TYPES, UntypedStorage, is_storage
+from braidflow.serialization.files import FormatError
+from braidflow.tensor import Tensor
+
+
+def tensor_of_dtype(
+    storage: Any, offset: int, size: Any, stride: Any, requires_grad: bool, hooks: Any, dtype: Any, flags: Any = None
+) -> Tensor:
+    if not is_storage(storage) or type(offset) is not int or not all(isinstance(x, tuple) for x in (size, stride)):
+        raise FormatError("a tensor is not described by a storage, an offset, a shape and strides")
+    if flags:
+        raise FormatError("a tensor is a lazily negated or conjugated view; call resolve_neg() before saving it")
+    try:
+        return storage.untyped()._view(dtype or storage.dtype, offset, size, stride).requires_grad_(requires_grad)
+    except (RuntimeError, TypeError) as error:
+        raise FormatError(f"a tensor is impossible: {error}") from error
+
+
+def tensor(
+    storage: Any, offset: int, size: Any, stride: Any, requires_grad: bool = False, hooks: Any = None, flags: Any = None
+) -> Tensor:
+    return tensor_of_dtype(storage, offset, size, stride, requires_grad, hooks, None, flags)
+
+
+def meta_tensor(dtype: dtypes.dtype, size: Any, stride: Any, requires_grad: bool) -> Tensor:
+    return empty_strided(size, stride, dtype=dtype, device=devices.META, requires_grad=requires_grad)
+
+
+def _with_state(result: Any, state: Any) -> Any:
+    if state and hasattr(result, "__setstate__"):
+        result.__setstate__(state)
+    elif state:
+        if not isinstance(state, dict) or any(hasattr(Tensor, name) for name in state):
+            raise FormatError("a tensor's saved attributes would replace parts of the tensor itself")
+        vars(result).update(state)
+    return result
+
+
+def parameter(data: Tensor, requires_grad: bool, hooks: Any) -> Tensor:
+    return Parameter(data, requires_grad)
+
+
+def parameter_with_state(data: Tensor, requires_grad: bool, hooks: Any, state: Any) -> Tensor:
+    return _with_state(Parameter(data, requires_grad), state)
+
+
+def tensor_of_class(rebuild: Any, cls: Any, arguments: tuple[Any, ...], state: Any) -> Tensor:
+    if rebuild not in (tensor, tensor_of_dtype, meta_tensor) or not issubclass(cls, Tensor):
+        raise FormatError(f"a tensor cannot be made by {rebuild!r} as a {cls!r}")
+    plain = rebuild(*arguments)
+    return _with_state(Tensor._make_subclass(cls, plain, plain.requires_grad), state)
+
+
+# What a pickle may call, beside Python's own containers.
+CONSTRUCTORS: dict[str, Any] = {
+    "torch._utils._rebuild_tensor_v2": tensor,
+    "torch._utils._rebuild_tensor_v3": tensor_of_dtype,
+    "torch._utils._rebuild_meta_tensor_no_storage": meta_tensor,
+    "torch._utils._rebuild_parameter": parameter,
+    "torch._utils._rebuild_parameter_with_state": parameter_with_state,
+    "torch._tensor._rebuild_from_type_v2": tensor_of_class,
+    "torch.Size": Size,
+    "torch.device": devices.device,
+}
+# Those, and what it may only mention.
+MEANINGS: dict[str, Any] = {
+    **CONSTRUCTORS,
+    "torch.Tensor": Tensor,
+    "torch.nn.parameter.Parameter": Parameter,
+    "torch.storage.UntypedStorage": UntypedStorage,
+    **{f"torch.{cls.__name__}": cls for cls in STORAGE_TYPES.values()},
+    **{f"torch.{name}": dtype for name, dtype in dtypes.BY_NAME.items()},
+}
