@@ -89,6 +89,8 @@ def _converted(values: list[Any], dtype: dtypes.dtype) -> np.ndarray:
     if dtype.itemsize < 8 and wide.size and not (lowest or -highest) <= wide.min() <= wide.max() <= highest:
         worst = wide.max() if wide.max() > highest else wide.min()
         raise RuntimeError(f"tensor: value {worst} cannot be converted to type {dtype.name} without overflow")
+    if lowest == 0 and any(type(value) is float and value < 0 for value in values):
+        raise RuntimeError(f"tensor: a negative float cannot be converted to type {dtype.name} without overflow")
     return wide
 
 

@@ -105,7 +105,7 @@ def _remarks(tensor: Tensor) -> list[str]:
     """What the values alone do not tell."""
     remarks = ["device='meta'"] if tensor.is_meta else []
     has_values = tensor.numel() and not tensor.is_meta
-    if tensor.is_meta or (not has_values and tensor.ndim != 1):
+    if tensor.is_meta or (not _options.edgeitems if has_values else tensor.ndim != 1):
         remarks.append(f"size={tuple(tensor.shape)}")
     evident = (dtypes.get_default_dtype(), *((dtypes.int64, dtypes.bool) if has_values else ()))
     if tensor.dtype not in evident:

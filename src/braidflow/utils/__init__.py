@@ -1,5 +1,5 @@
 """Data loading and other utilities."""
 
-from braidflow.utils import checkpoint, data
+from braidflow.utils import checkpoint, data, dlpack
 
-__all__ = ["checkpoint", "data"]
+__all__ = ["checkpoint", "data", "dlpack"]
