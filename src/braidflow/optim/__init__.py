@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedulers."""
 
+from braidflow.optim import lr_scheduler
 from braidflow.optim.adadelta import Adadelta
 from braidflow.optim.adagrad import Adagrad
 from braidflow.optim.adam import Adam
@@ -11,4 +12,16 @@ from braidflow.optim.radam import RAdam
 from braidflow.optim.rmsprop import RMSprop
 from braidflow.optim.sgd import SGD
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "Optimizer", "RAdam", "RMSprop"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "lr_scheduler",
+]
