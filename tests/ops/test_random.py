@@ -119,6 +119,14 @@ def test_state_round_trips():
     assert flow.seed() == flow.initial_seed() != flow.seed()
 
 
+def test_fork_rng_leaves_the_stream_alone():
+    with flow.random.fork_rng():
+        inside = flow.rand(3).tolist()
+    with flow.random.fork_rng(enabled=False):
+        assert flow.rand(3).tolist() == inside
+    assert flow.rand(3).tolist() != inside
+
+
 def test_bad_states_and_seeds():
     for error, action in [
         (TypeError, lambda: flow.set_rng_state(flow.zeros(16))),

@@ -63,7 +63,8 @@ def test_resizes_on_random_arguments(mode):
         if source.random() < 0.5:
             keywords["size"] = (source.randint(1, 50), source.randint(2, 50))
         else:
-            keywords["scale_factor"] = (source.uniform(0.7, 3), source.uniform(0.7, 3))
+            # Just above 1 and 2, PyTorch's own forward and backward passes can disagree.
+            keywords["scale_factor"] = [source.choice([0.7, 1.4, 2.4]) + source.uniform(0, 0.29) for _ in range(2)]
         if mode.startswith("bi"):
             keywords |= {"align_corners": source.random() < 0.3, "antialias": source.random() < 0.4}
         compare("interpolate", shape, "float32", **keywords)

@@ -13,6 +13,7 @@ from braidflow.core.windows import Axis, Taps, covering
 
 # The slope of Keys' cubic kernel at distance one: PyTorch's own, and Pillow's, which antialiasing follows.
 CUBIC_SLOPE, _ANTIALIASED_SLOPE = -0.75, -0.5
+_RADII = {"linear": 1, "cubic": 2, "lanczos": 3}
 
 
 def cubic_near(distance: Any, slope: float = CUBIC_SLOPE) -> Any:
@@ -29,12 +30,14 @@ def _filter(mode: str, distance: np.ndarray, slope: float) -> np.ndarray:
     distance = np.abs(distance)
     if mode == "linear":
         return np.maximum(1 - distance, 0)
+    if mode == "lanczos":
+        return np.where(distance < _RADII[mode], np.sinc(distance) * np.sinc(distance / _RADII[mode]), 0)
     return np.where(distance < 1, cubic_near(distance, slope), cubic_far(np.minimum(distance, 2), slope))
 
 
 @dataclass(frozen=True)
 class Interpolated(Axis):
-    # "nearest", "nearest-exact", "linear" or "cubic".
+    # "nearest", "nearest-exact", "linear", "cubic" or "lanczos".
     mode: str
     # The distance between outputs, in inputs.
     spacing: float
@@ -50,7 +53,7 @@ class Interpolated(Axis):
         if self.mode.startswith("nearest"):
             centers = ((outputs + (0.5 if self.mode == "nearest-exact" else 0)) * spacing).astype(np.float32)
             return np.floor(centers), np.ones(centers.shape)
-        radius = 1 if self.mode == "linear" else 2
+        radius = _RADII[self.mode]
         if self.antialias:
             centers, stretch = (outputs + 0.5) * spacing, max(spacing, 1)
             firsts = np.maximum(np.floor(centers - radius * stretch + 0.5), 0)

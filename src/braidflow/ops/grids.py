@@ -21,8 +21,8 @@ def _padded(coordinate: Tensor, size: int, padding_mode: str, align_corners: boo
     if padding_mode == "reflection" and size > 1:
         edge, span = (0, size - 1) if align_corners else (-0.5, size)
         coordinate = span - ((coordinate - edge) % (2 * span) - span).abs() + edge
-    # Unlike a clamp, this leaves no gradient at the edge itself.
-    return coordinate.masked_fill(coordinate <= 0, 0).masked_fill(coordinate >= size - 1, size - 1)
+    # Unlike a clamp, this leaves no gradient at the edge itself, and takes NaN to the first pixel.
+    return coordinate.masked_fill(~(coordinate > 0), 0).masked_fill(coordinate >= size - 1, size - 1)
 
 
 def _taps(points: Tensor, size: int, mode: str, padding_mode: str, corners: bool) -> list[tuple[Tensor, Tensor]]:

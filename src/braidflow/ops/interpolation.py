@@ -26,6 +26,7 @@ _MODES = {
     "bilinear": ("linear", (2,)),
     "trilinear": ("linear", (3,)),
     "bicubic": ("cubic", (2,)),
+    "lanczos": ("lanczos", (2,)),
 }
 
 
@@ -36,11 +37,13 @@ def _for_each(name: str, value: Any, sizes: Shape) -> Sequence[Any]:
     return values
 
 
-def _spacing(size: int, output: int, factor: float | None, filter: str, align_corners: bool) -> float:
+def _spacing(size: int, output: int, factor: float | None, filter: str, align_corners: bool, antialias: bool) -> float:
     if align_corners:
         return (size - 1) / (output - 1) if output > 1 else 0.0
-    # PyTorch's linear resize copies a dimension whose size stays, whatever the factor was.
-    return size / output if factor is None or (size == output and filter == "linear") else 1 / factor
+    # PyTorch ignores the fraction of a factor in these cases.
+    copies = output == size and (antialias or filter in ("nearest", "linear"))
+    doubles = output == 2 * size and filter == "nearest"
+    return size / output if factor is None or copies or doubles else 1 / factor
 
 
 @functional
@@ -61,8 +64,10 @@ def interpolate(
         raise ValueError("interpolate: exactly one of size and scale_factor should be defined")
     if recompute_scale_factor and size is not None:
         raise ValueError("interpolate: recompute_scale_factor needs a scale_factor, not a size")
-    if antialias and (mode not in ("bilinear", "bicubic") or input.ndim != 4):
-        raise ValueError("interpolate: antialias needs the mode 'bilinear' or 'bicubic', and a 4D input")
+    if antialias and (mode not in ("bilinear", "bicubic", "lanczos") or input.ndim != 4):
+        raise ValueError("interpolate: antialias needs the mode 'bilinear', 'bicubic' or 'lanczos', and a 4D input")
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("interpolate: the mode 'lanczos' needs antialias=True, and does not align corners")
     factors: Sequence[float | None] = [None] * len(sizes)
     if size is not None:
         outputs = [operator.index(each) for each in _for_each("size", size, sizes)]
@@ -80,9 +85,9 @@ def interpolate(
             f"interpolate: Input and output sizes should be greater than 0, but got {list(input.shape)} and {outputs}"
         )
     source = input.float() if input.dtype is dtypes.uint8 else input
-    corners, precision = bool(align_corners), dtypes.arithmetic_type(source.dtype)
+    flags, precision = (bool(align_corners), bool(antialias)), dtypes.arithmetic_type(source.dtype)
     axes = tuple(
-        Interpolated(own, new, filter, _spacing(own, new, factor, filter, corners), corners, bool(antialias), precision)
+        Interpolated(own, new, filter, _spacing(own, new, factor, filter, *flags), *flags, precision)
         for own, new, factor in zip(sizes, outputs, factors)
     )
     result = apply(RESAMPLE, (source,), (axes, False))

@@ -117,6 +117,8 @@ def _avg_pool(
     arguments = _window_arguments(name, rank, kernel_size, stride, padding)
     dimensions = zip(_spatial_sizes(name, input, rank), *arguments, [1] * rank, divisors)
     axes = tuple([_sliding(name, *each, bool(ceil_mode), bool(count_include_pad)) for each in dimensions])
+    if rank == 3 and any(axis.size < axis.kernel for axis in axes):
+        raise RuntimeError(f"{name}: the input {list(input.shape)} is smaller than the kernel {list(arguments[0])}")
     if input.dtype is not dtypes.int64:
         return apply(RESAMPLE, (input,), (axes, False))
     # Integer averages round toward zero, which a product with a rounded reciprocal could miss.
@@ -165,7 +167,7 @@ def _lp_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     if norm_type == 0:
-        raise ValueError(f"lp_pool{rank}d: norm_type must be a non-zero value")
+        raise ZeroDivisionError(f"lp_pool{rank}d: norm_type must not be zero")
     if math.isinf(norm_type):
         sign = math.copysign(1, norm_type)
         return _max_pool(rank, input.abs() * sign, kernel_size, stride, ceil_mode=ceil_mode) * sign

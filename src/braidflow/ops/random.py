@@ -21,7 +21,8 @@ from braidflow.ops.copying import layout_like
 from braidflow.ops.creation import new_layout
 from braidflow.ops.families import floating
 from braidflow.ops.generator import Generator, as_int64, next_key
-from braidflow.ops.registration import method, public
+from braidflow.ops.registration import method, prepare_out, public
+from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply, apply_into, memory
 
 Distribution = Callable[..., Value]
@@ -106,34 +107,47 @@ def _integer_parameters(name: str, low: int, high: int | None, element: dtypes.d
 def _factories(
     name: str, distribution: Distribution, parameters: Callable[[dtypes.dtype], Sequence[float]]
 ) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    def made(layout: Layout, generator: Generator | None, requires_grad: bool) -> Tensor:
-        return draw(layout, generator, distribution, *parameters(layout.meta.dtype)).requires_grad_(requires_grad)
+    def made(wanted: Layout, generator: Generator | None, requires_grad: bool, out: Tensor | None = None) -> Tensor:
+        arguments = (generator, distribution, *parameters(wanted.meta.dtype))
+        if out is None:
+            return draw(wanted, *arguments).requires_grad_(requires_grad)
+        if out.dtype is not wanted.meta.dtype:
+            raise RuntimeError(f"{name}: dtype {wanted.meta.dtype} does not match that of out, {out.dtype}")
+        return _fill(prepare_out(name, out, wanted.meta.shape, ()), *arguments).requires_grad_(requires_grad)
 
     def sized(
         *sizes: Any,
         size: Sequence[int] | None = None,
         generator: Generator | None = None,
+        out: Tensor | None = None,
         dtype: dtypes.dtype | None = None,
+        layout: Any = None,
         device: Any = None,
         requires_grad: bool = False,
         pin_memory: bool = False,
     ) -> Tensor:
-        return made(new_layout(sizes if size is None else size, dtype, device), generator, requires_grad)
+        check_strided(name, layout)
+        if size is None and not sizes:
+            raise TypeError(f"{name}() needs a size; use () for a tensor without dimensions")
+        element = out.dtype if dtype is None and out is not None else dtype
+        return made(new_layout(sizes if size is None else size, element, device), generator, requires_grad, out)
 
     def like(
         input: Tensor,
         *,
         generator: Generator | None = None,
         dtype: dtypes.dtype | None = None,
+        layout: Any = None,
         device: Any = None,
         requires_grad: bool = False,
         pin_memory: bool = False,
         memory_format: MemoryFormat | None = None,
     ) -> Tensor:
+        check_strided(name, layout)
         return made(layout_like(input, dtype, device, memory_format), generator, requires_grad)
 
     sized.__name__, like.__name__ = name, f"{name}_like"
-    return public(method=False, out=True)(sized), public(method=False)(like)
+    return public(method=False)(sized), public(method=False)(like)
 
 
 rand, rand_like = _factories("rand", distributions.uniform, lambda element: uniform_parameters(0, 1, element))
@@ -154,6 +168,7 @@ def randint(
     *,
     generator: Generator | None = None,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
@@ -163,8 +178,9 @@ def randint(
         high, size = None, high
     if not isinstance(size, tuple | list):
         raise TypeError(f"randint(): the size must be a tuple of integers, not {size!r}")
-    layout = new_layout(size, dtype or dtypes.int64, device)
-    return _random_integers(layout, low, high, generator).requires_grad_(requires_grad)
+    check_strided("randint", layout)
+    wanted = new_layout(size, dtype or dtypes.int64, device)
+    return _random_integers(wanted, low, high, generator).requires_grad_(requires_grad)
 
 
 @public(method=False)
@@ -175,13 +191,15 @@ def randint_like(
     *,
     generator: Generator | None = None,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
-    layout = layout_like(input, dtype, device, memory_format)
-    return _random_integers(layout, low, high, generator).requires_grad_(requires_grad)
+    check_strided("randint_like", layout)
+    wanted = layout_like(input, dtype, device, memory_format)
+    return _random_integers(wanted, low, high, generator).requires_grad_(requires_grad)
 
 
 @public(method=False, out=True)
@@ -192,11 +210,13 @@ def normal(
     *,
     generator: Generator | None = None,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
     """Takes two numbers and a size, or else a tensor for the mean, the deviation or both."""
+    check_strided("normal", layout)
     if size is not None:
         parameters = _normal_parameters(float(mean), float(std))
         result = draw(new_layout(size, dtype, device), generator, distributions.normal, *parameters)
@@ -206,8 +226,7 @@ def normal(
         raise TypeError("normal() takes numbers with a size and tensor options, or a tensor as mean or std alone")
     check_values(std, 0, math.inf, "normal expects all elements of std >= 0.0")
     shape = shapes.broadcast("normal", *(each.shape for each in tensors))
-    layout = new_layout(shape, tensors[0].dtype, tensors[0].device)
-    return draw(layout, generator, distributions.normal, mean, std)
+    return draw(new_layout(shape, tensors[0].dtype, tensors[0].device), generator, distributions.normal, mean, std)
 
 
 def _checked_chance(p: Tensor | float) -> Tensor | float:

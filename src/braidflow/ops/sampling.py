@@ -15,6 +15,7 @@ from braidflow.ops.families import floating
 from braidflow.ops.generator import Generator, next_key
 from braidflow.ops.random import check_values, rand, randint
 from braidflow.ops.registration import public
+from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply
 
 # Beyond this rate NumPy's counts overflow.
@@ -36,10 +37,12 @@ def randperm(
     *,
     generator: Generator | None = None,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
+    check_strided("randperm", layout)
     n, element = operator.index(n), dtypes.checked(dtype or dtypes.int64)
     if n < 0:
         raise RuntimeError(f"randperm: n must be non-negative, got {n}")

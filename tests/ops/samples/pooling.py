@@ -48,6 +48,7 @@ SAMPLES = [
     row("avg_pool2d_divisor", call("avg_pool2d", 2, 3, divisor_override=-5), (3, 9, 8)),
     row("avg_pool2d_channels_last", channels_last(call("avg_pool2d", 2)), IMAGES),
     row("avg_pool3d", call("avg_pool3d", 3, (1, 2, 3), 1, True, False), VOLUMES),
+    row("avg_pool3d_large_kernel", call("avg_pool3d", 6, 1, 1), VOLUMES),
     row("avg_pool_zero_divisor", call("avg_pool2d", 2, divisor_override=0), IMAGES),
     # Without channels, PyTorch's backward pass refuses what its forward pass took.
     row("adaptive_avg_pool1d", call("adaptive_avg_pool1d", 7), SEQUENCES, empty=False),

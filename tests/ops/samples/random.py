@@ -15,6 +15,8 @@ CERTAIN = {
 REFUSED = {
     "rand_integers": lambda m: m.rand(3, dtype=m.int64),
     "randn_integers": lambda m: m.randn(3, dtype=m.int64),
+    "rand_without_size": lambda m: m.rand(),
+    "rand_out_of_other_type": lambda m: m.rand(3, dtype=m.float64, out=m.empty(3)),
     "rand_negative_size": lambda m: m.rand(-1),
     "randint_empty_range": lambda m: m.randint(3, 3, (2,)),
     "randint_too_wide": lambda m: m.randint(300, (2,), dtype=m.uint8),
@@ -42,6 +44,7 @@ SAMPLES = [
     *(sample(name, function, dtypes=FLOATS[:1]) for name, function in REFUSED.items()),
     sample("randint_like", lambda m, x: m.randint_like(x, 1, 2), MATRIX, dtypes=EVERY_TYPE),
     sample("randint_keywords", lambda m: [m.randint(1, (3,)), m.randint(high=1, size=(2,)), m.randint(4, 5, size=())]),
+    sample("rand_out", lambda m: m.rand(9000, layout=m.strided, out=m.empty(0, dtype=m.bfloat16)).floor()),
     sample("randperm_short", lambda m: [m.randperm(0), m.randperm(1, dtype=m.float32)]),
     sample(
         "multinomial",

@@ -1,0 +1,22 @@
+"""The default generator's state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from braidflow.ops.generator import default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+
+__all__ = ["default_generator", "fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+
+
+@contextlib.contextmanager
+def fork_rng(devices: Any = None, enabled: bool = True, *, device_type: str | None = None) -> Iterator[None]:
+    """Puts the default generator's state back on leaving. Only the CPU has one, so `devices` must be empty."""
+    with contextlib.ExitStack() as stack:
+        if enabled:
+            if devices and device_type != "cpu":
+                raise RuntimeError(f"fork_rng: only the CPU has a generator, but devices={devices} was given")
+            stack.callback(set_rng_state, get_rng_state())
+        yield
