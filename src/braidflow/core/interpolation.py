@@ -50,6 +50,7 @@ class Interpolated(Axis):
         """A row for each output: consecutive coordinates, which may pass the ends, and their weights."""
         real = self.precision.numpy.type
         outputs, spacing = np.arange(self.output, dtype=np.float64)[:, None], float(real(self.spacing))
+        centers: np.ndarray
         if self.mode.startswith("nearest"):
             centers = ((outputs + (0.5 if self.mode == "nearest-exact" else 0)) * spacing).astype(np.float32)
             return np.floor(centers), np.ones(centers.shape)
@@ -76,7 +77,7 @@ class Interpolated(Axis):
         weights = np.zeros(sampled.shape)
         np.add.at(weights, (outputs[:, None], coordinates - firsts[:, None]), sampled)
         if not transposed:
-            return Taps(firsts, stops - firsts, 1, outputs * weights.shape[1], 1, weights.ravel())
+            return Taps(firsts, stops - firsts, 1, outputs * sampled.shape[1], 1, weights.ravel())
         first_readers, counts = covering(firsts, stops, self.size)
         tags, inputs = np.cumsum(counts) - counts, np.repeat(np.arange(self.size), counts)
         readers = (first_readers - tags)[inputs] + np.arange(len(inputs))

@@ -13,7 +13,7 @@ import numpy as np
 
 from braidflow.core import dtypes, shapes
 from braidflow.core.shapes import Shape, per_dimension
-from braidflow.core.windows import Adaptive, Sliding
+from braidflow.core.windows import Adaptive, Sliding, Windows
 from braidflow.ops import functional_namespace
 from braidflow.ops.registration import export
 from braidflow.ops.windows import MAX_POOL, RESAMPLE
@@ -77,6 +77,12 @@ def _sliding(
     return Sliding(size, output, kernel, stride, padding, dilation, counts_padding, divisor)
 
 
+def _with_indices(input: Tensor, axes: Sequence[Windows]) -> tuple[Tensor, Tensor]:
+    maxima, indices = apply(MAX_POOL, (input,), (axes, dtypes.int64))
+    # The gradient keeps the op's own indices, which the caller must not be able to change.
+    return maxima, indices.clone() if maxima.requires_grad else indices
+
+
 def _max_pool(
     rank: int,
     input: Tensor,
@@ -92,7 +98,7 @@ def _max_pool(
     dimensions = zip(_spatial_sizes(name, input, rank), *arguments, per_dimension(name, "dilation", dilation, rank))
     axes = tuple([_sliding(name, *each, None, bool(ceil_mode)) for each in dimensions])
     if return_indices:
-        return apply(MAX_POOL, (input,), (axes, dtypes.int64))
+        return _with_indices(input, axes)
     if not is_recording(input):
         return apply(MAX_POOL, (input,), (axes, None))
     places = math.prod(arguments[0])
@@ -129,7 +135,7 @@ def _avg_pool(
 
 
 def _adaptive(name: str, sizes: Shape, output_size: OutputSizes) -> tuple[Adaptive, ...]:
-    wanted = output_size if isinstance(output_size, tuple | list) else [output_size] * len(sizes)
+    wanted: Any = output_size if isinstance(output_size, tuple | list) else [output_size] * len(sizes)
     if len(wanted) != len(sizes):
         error = ValueError if len(wanted) > len(sizes) + 1 else RuntimeError
         raise error(f"{name}: output_size must be one integer or {len(sizes)} of them, but got {list(wanted)}")
@@ -152,10 +158,11 @@ def adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSizes) -> Ten
 def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSizes, return_indices: bool = False) -> Any:
     name = f"adaptive_max_pool{rank}d"
     axes = _adaptive(name, _spatial_sizes(name, input, rank), output_size)
-    if not return_indices and not is_recording(input):
+    if return_indices:
+        return _with_indices(input, axes)
+    if not is_recording(input):
         return apply(MAX_POOL, (input,), (axes, None))
-    results = apply(MAX_POOL, (input,), (axes, dtypes.int64))
-    return results if return_indices else results[0]
+    return apply(MAX_POOL, (input,), (axes, dtypes.int64))[0]
 
 
 def _lp_pool(

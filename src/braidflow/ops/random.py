@@ -108,7 +108,7 @@ def _factories(
     name: str, distribution: Distribution, parameters: Callable[[dtypes.dtype], Sequence[float]]
 ) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     def made(wanted: Layout, generator: Generator | None, requires_grad: bool, out: Tensor | None = None) -> Tensor:
-        arguments = (generator, distribution, *parameters(wanted.meta.dtype))
+        arguments: Any = (generator, distribution, *parameters(wanted.meta.dtype))
         if out is None:
             return draw(wanted, *arguments).requires_grad_(requires_grad)
         if out.dtype is not wanted.meta.dtype:

@@ -33,7 +33,8 @@ def _windows(input: np.ndarray, taps: Sequence[Taps]) -> Iterator[tuple[Any, np.
     """For each destination pixel: its index, the window that it reads, and each axis's tags, ready to broadcast."""
     for pixel in itertools.product(*(range(len(each.counts)) for each in taps)):
         sources, tags = zip(*(each.of(coordinate) for each, coordinate in zip(taps, pixel)))
-        yield (..., *pixel), input[(..., *np.ix_(*sources))], np.ix_(*tags)
+        window: Any = (..., *np.ix_(*sources))
+        yield (..., *pixel), input[window], np.ix_(*tags)
 
 
 def _resample(input: np.ndarray, axes: Sequence[Axis], transposed: bool) -> np.ndarray:
@@ -116,7 +117,8 @@ MAX_POOL = Op(
     ["axes", "tag_type"],
     infer=_infer_max_pool,
     strides=lambda result, input, axes, tag_type: _kept_format(result, input, axes),
-    gradient=[lambda grad, results, axes: apply(MAX_POOL_ROUTE, (grad, results[1]), (axes, True))],
+    gradient=[lambda grad, statistics, axes: apply(MAX_POOL_ROUTE, (grad, *statistics), (axes, True))],
+    differentiable_outputs=1,
     labels=lambda input, axes, tag_type: _equation(input, axes),
     reference=_max_pool,
 )

@@ -36,6 +36,7 @@ SAMPLES = [
     row("max_pool2d_channels_last", channels_last(call("max_pool2d", 2, return_indices=True)), IMAGES),
     row("max_pool2d_large_window", call("max_pool2d", 17, 2), (1, 3, 20, 21)),
     row("max_pool2d_then_view", lambda m, x: call("max_pool2d", 2)(m, x).view(2, -1), IMAGES, empty=False),
+    row("max_pool2d_then_in_place", lambda m, x: call("max_pool2d", 2)(m, x).relu_(), IMAGES),
     row("max_pool3d", call("max_pool3d", (2, 3, 2), 2, 1, ceil_mode=True), VOLUMES),
     row("max_pool_too_small", call("max_pool2d", 10), IMAGES),
     row("max_pool_much_padding", call("max_pool2d", 3, 1, 2), IMAGES),
