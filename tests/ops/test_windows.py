@@ -111,3 +111,10 @@ def test_references_agree_with_kernels():
         both(MAX_POOL_ROUTE, (pooled, winners), (axes, True))
     axes = (sliding[0], Interpolated(6, 9, "cubic", 6 / 9, False, False, flow.float64))
     both(RESAMPLE, (both(RESAMPLE, (x,), (axes, False)),), (axes, True))
+
+
+def test_backward_frees_the_winners():
+    total = F.max_pool2d(flow.ones(1, 1, 4, 4, requires_grad=True), 2).sum()
+    total.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        total.backward()

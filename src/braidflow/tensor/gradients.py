@@ -168,7 +168,7 @@ class OpNode(Node):
         return outputs
 
     def release(self) -> None:
-        if self.versions or self.packed:
+        if self.versions or self.packed or self.recipe.saves_statistics:
             self.inputs, self.results, self.statistics, self.versions = [], (), (), None
 
     def name(self) -> str:
