@@ -43,6 +43,8 @@ def save(obj: Any, f: File, pickle_module: Any = pickle, pickle_protocol: int = 
     _check_arguments("save", f, "write", pickle_module)
     if isinstance(f, str | os.PathLike) and _is_safetensors(f):
         return save_safetensors(obj, f)
+    if pickle_protocol in (0, 1):
+        raise ValueError(f"save: the format needs pickle_protocol 2 or later, not {pickle_protocol}")
     pickled = io.BytesIO()
     pickler = Pickler(pickled, pickle_protocol)
     pickler.dump(obj)

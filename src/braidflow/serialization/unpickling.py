@@ -138,6 +138,8 @@ class WeightsUnpickler(pickle._Unpickler):
         # An expanded tensor costs nothing to store, and any amount to iterate over.
         if any(isinstance(each, Tensor) for each in arguments):
             raise FormatError(f"it calls {function!r} on a tensor")
+        if function is collections.OrderedDict and arguments:
+            raise FormatError("it fills an OrderedDict in a way that no save does")
 
     def _check_change(self, target: Any) -> None:
         if isinstance(target, Tensor | type) or is_storage(target):

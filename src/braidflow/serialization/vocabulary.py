@@ -13,11 +13,17 @@ from braidflow.serialization.files import FormatError
 from braidflow.tensor import Tensor
 
 
+def _check_integers(*groups: Any) -> None:
+    if not all(isinstance(group, tuple) and all(type(each) is int for each in group) for group in groups):
+        raise FormatError("a tensor's offset, shape and strides are not all integers")
+
+
 def tensor_of_dtype(
     storage: Any, offset: int, size: Any, stride: Any, requires_grad: bool, hooks: Any, dtype: Any, flags: Any = None
 ) -> Tensor:
-    if not is_storage(storage) or type(offset) is not int or not all(isinstance(x, tuple) for x in (size, stride)):
-        raise FormatError("a tensor is not described by a storage, an offset, a shape and strides")
+    _check_integers((offset,), size, stride)
+    if not is_storage(storage):
+        raise FormatError(f"a tensor has a {type(storage).__name__} in place of its storage")
     if flags:
         raise FormatError("a tensor is a lazily negated or conjugated view; call resolve_neg() before saving it")
     try:
@@ -33,6 +39,7 @@ def tensor(
 
 
 def meta_tensor(dtype: dtypes.dtype, size: Any, stride: Any, requires_grad: bool) -> Tensor:
+    _check_integers(size, stride)
     return empty_strided(size, stride, dtype=dtype, device=devices.META, requires_grad=requires_grad)
 
 
