@@ -37,13 +37,21 @@ def _needs_gpu(*arguments: Any, **keywords: Any) -> NoReturn:
     raise RuntimeError("braidflow has no CUDA back end. Check cuda.is_available(), and stay on the CPU.")
 
 
-init = synchronize = set_device = current_device = device = current_stream = stream = _needs_gpu
+init = synchronize = set_device = current_device = device = current_stream = stream = graph = _needs_gpu
 get_device_name = get_device_properties = get_device_capability = get_rng_state = set_rng_state = _needs_gpu
 memory_allocated = max_memory_allocated = memory_reserved = max_memory_reserved = _needs_gpu
 reset_peak_memory_stats = mem_get_info = _needs_gpu
 
 
 class Stream:
+    __init__ = _needs_gpu
+
+
+class StreamContext:
+    __init__ = _needs_gpu
+
+
+class CUDAGraph:
     __init__ = _needs_gpu
 
 

@@ -69,7 +69,7 @@ def _unwrapped(value: Any, wanted: dtypes.dtype | None) -> tuple[Any, dtypes.dty
         return value, _type_of_number(type(value))
     if isinstance(value, numbers.Number) and not isinstance(value, complex) and wanted is not None:
         return float(value), wanted  # type: ignore[arg-type]
-    if wanted is not None or isinstance(value, str | bytes) or _is_sequence(value):
+    if wanted is not None or isinstance(value, str | bytes | complex) or _is_sequence(value):
         raise TypeError(f"tensor: expected a real number, but got {type(value).__name__}")
     raise RuntimeError(f"tensor: Could not infer dtype of {type(value).__name__}")
 

@@ -242,25 +242,26 @@ class TypedStorage(_Elements):
         return type(self)(wrap_storage=self._untyped.clone(), dtype=self.dtype)
 
 
-# The word for each dtype in the names of PyTorch's storage and tensor classes.
-TYPE_WORDS = {
-    dtypes.bool: "Bool",
-    dtypes.uint8: "Byte",
-    dtypes.int8: "Char",
-    dtypes.int16: "Short",
-    dtypes.int32: "Int",
-    dtypes.int64: "Long",
-    dtypes.float16: "Half",
-    dtypes.bfloat16: "BFloat16",
-    dtypes.float32: "Float",
-    dtypes.float64: "Double",
-}
-STORAGE_TYPES: dict[dtypes.dtype, type[TypedStorage]] = {
-    dtype: type(f"{word}Storage", (TypedStorage,), {"dtype": dtype}) for dtype, word in TYPE_WORDS.items()
-}
+STORAGE_TYPES: dict[dtypes.dtype, type[TypedStorage]] = {}
+
+
+def _storage_type(name: str, dtype: dtypes.dtype) -> Any:
+    STORAGE_TYPES[dtype] = type(name, (TypedStorage,), {"dtype": dtype})
+    return STORAGE_TYPES[dtype]
+
+
+BoolStorage = _storage_type("BoolStorage", dtypes.bool)
+ByteStorage = _storage_type("ByteStorage", dtypes.uint8)
+CharStorage = _storage_type("CharStorage", dtypes.int8)
+ShortStorage = _storage_type("ShortStorage", dtypes.int16)
+IntStorage = _storage_type("IntStorage", dtypes.int32)
+LongStorage = _storage_type("LongStorage", dtypes.int64)
+HalfStorage = _storage_type("HalfStorage", dtypes.float16)
+BFloat16Storage = _storage_type("BFloat16Storage", dtypes.bfloat16)
+FloatStorage = _storage_type("FloatStorage", dtypes.float32)
+DoubleStorage = _storage_type("DoubleStorage", dtypes.float64)
 for _class in (UntypedStorage, TypedStorage, *STORAGE_TYPES.values()):
     export(_class.__name__, _class)
-    globals()[_class.__name__] = _class
 
 
 @public(method=False)

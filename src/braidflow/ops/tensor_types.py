@@ -12,7 +12,7 @@ from braidflow.core.shapes import Size
 from braidflow.ops.creation import empty
 from braidflow.ops.exchange import as_tensor
 from braidflow.ops.registration import attach, export, method
-from braidflow.ops.storages import TYPE_WORDS, is_storage
+from braidflow.ops.storages import is_storage
 from braidflow.tensor import Tensor
 
 
@@ -57,16 +57,33 @@ class _TensorType(type):
         return isinstance(instance, Tensor) and instance.dtype is cls.dtype and instance.is_cpu
 
 
-_BY_NAME = {f"{word}Tensor": dtype for dtype, word in TYPE_WORDS.items()}
-for _name, _dtype in _BY_NAME.items():
-    export(_name, _TensorType(_name, (), {"dtype": _dtype, "__module__": "braidflow"}))
+_NAMES: dict[dtypes.dtype, str] = {}
+
+
+def _tensor_type(name: str, dtype: dtypes.dtype) -> Any:
+    _NAMES[dtype] = name
+    export(name, result := _TensorType(name, (), {"dtype": dtype}))
+    return result
+
+
+BoolTensor = _tensor_type("BoolTensor", dtypes.bool)
+ByteTensor = _tensor_type("ByteTensor", dtypes.uint8)
+CharTensor = _tensor_type("CharTensor", dtypes.int8)
+ShortTensor = _tensor_type("ShortTensor", dtypes.int16)
+IntTensor = _tensor_type("IntTensor", dtypes.int32)
+LongTensor = _tensor_type("LongTensor", dtypes.int64)
+HalfTensor = _tensor_type("HalfTensor", dtypes.float16)
+BFloat16Tensor = _tensor_type("BFloat16Tensor", dtypes.bfloat16)
+FloatTensor = _tensor_type("FloatTensor", dtypes.float32)
+DoubleTensor = _tensor_type("DoubleTensor", dtypes.float64)
+_BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
 
 
 def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """Converts to a dtype, a tensor class or such a class's name. Without one, gives the name of this tensor's."""
     if dtype is None:
-        word = TYPE_WORDS.get(self.dtype) or self.dtype.name.replace("uint", "UInt")
-        return f"braidflow.{'meta.' if self.is_meta else ''}{word}Tensor"
+        name = _NAMES.get(self.dtype, f"UInt{8 * self.itemsize}Tensor")
+        return f"braidflow.{'meta.' if self.is_meta else ''}{name}"
     if isinstance(dtype, str):
         package, _, name = dtype.rpartition(".")
         if package not in ("braidflow", "torch") or name not in _BY_NAME:
