@@ -12,9 +12,9 @@ def test_host_work_and_kernels_keep_program_order():
     x, seen = flow.zeros(LARGE), []
     with held_back(x):
         for _ in range(4):
-            x += 1
+            x.add_(1)
             host.submit("read", lambda: seen.append(floats(x)[-1]), read=[x._storage])
-            x += 1
+            x.add_(1)
             before = x * 1
             host.submit("double", lambda: np.multiply(floats(x), 2, out=floats(x)), updated=[x._storage])
     assert (x.mean().item(), before.mean().item(), seen) == (60, 30, [1, 5, 13, 29])

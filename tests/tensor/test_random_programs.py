@@ -85,6 +85,8 @@ def test_random_program(seed, private):
     for _ in range(16):
         source, first, second = next_step(choose, theirs)
         print(f"t{len(theirs)} = {source}  # x = t{first}, y = t{second}")
+        # Until its grad_fn is read, PyTorch mistakes a view for a leaf if its base has gained a history since.
+        assert (theirs[first].grad_fn is not None) == theirs[first].requires_grad
         try:
             theirs.append(eval(source, {"x": theirs[first], "y": theirs[second]}))
         except RuntimeError:
