@@ -56,6 +56,20 @@ def test_a_gradient_taken_inside(m):
 
 
 @forms
+def test_a_network_gets_the_gradients_that_it_gets_without(use_reentrant):
+    def gradients(run):
+        flow.manual_seed(0)
+        nn = flow.nn
+        layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten(2)]
+        network = nn.Sequential(*layers, nn.Linear(9, 5), nn.ReLU(inplace=True), nn.Dropout(), nn.LayerNorm(5))
+        run(network, flow.randn(2, 3, 8, 8, requires_grad=True)).mul_(2).sin().sum().backward()
+        return [each.grad.tolist() for each in network.parameters()]
+
+    plain = gradients(lambda network, x: network(x))
+    assert gradients(lambda network, x: checkpoint(network, x, use_reentrant=use_reentrant)) == plain
+
+
+@forms
 def test_random_numbers_repeat_and_later_draws_are_undisturbed(use_reentrant):
     def scenario(run):
         flow.manual_seed(3)

@@ -127,6 +127,12 @@ def test_a_returned_input_may_not_change_in_place(m):
         y.sum().backward()
 
 
+def test_a_view_of_a_working_value_may_change_in_place():
+    x = leaf(flow, 2, 1)
+    define(flow, lambda ctx, x: (x * 2).view(2), lambda ctx, grad: grad.view(2, 1) * 5)(x).mul_(3).sum().backward()
+    assert x.grad.tolist() == [[15], [15]]
+
+
 @like_pytorch
 def test_mark_dirty_on_a_tensor_and_on_a_view(m):
     x = leaf(m, 2, 3)

@@ -3,19 +3,23 @@
 import collections
 import contextlib
 import functools
+import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import braidflow as flow
-from braidflow.core.meta import number_meta
-from braidflow.core.op import REGISTRY, Op
+from braidflow.core.meta import number_meta, preserved_layout
+from braidflow.core.op import Op
+from braidflow.ops.copying import COPY
 from braidflow.tensor import dispatch, execution
 from tests.ops.test_table import ROWS, build, flat
 from tests.support import TOLERANCES, dtype_name, to_array
 
-MOST_CALLS = 6
+BAD_ARGUMENTS = (RuntimeError, IndexError, ValueError, TypeError)
+MOST_CALLS = 12
 MOST_ELEMENTS = 20_000
 
 
@@ -37,59 +41,61 @@ class Call(NamedTuple):
 
 
 def copies(inputs):
-    return tuple(each.detach().clone() if isinstance(each, flow.Tensor) else each for each in inputs)
+    """Made beneath the dispatcher, where calls are being noted."""
+    return tuple(
+        execution.execute(COPY, (each,), (preserved_layout(each._layout),)) if flow.is_tensor(each) else each
+        for each in inputs
+    )
 
 
 def is_usable(op, inputs):
     """A view's attributes hold for its input's strides and storage, which a copy must then share."""
     tensors = [each for each in inputs if isinstance(each, flow.Tensor)]
+    if any(each.is_meta for each in tensors):
+        return False
     if op.geometry and not (tensors[0].is_contiguous() and tensors[0]._storage.nbytes == tensors[0].nbytes):
         return False
     return all(0 < each.numel() <= MOST_ELEMENTS for each in tensors)
 
 
-@functools.cache
-def calls_by_op():
-    """Calls of every op, forward and backward, as varied in their attributes as the table allows."""
-    found = collections.defaultdict(dict)
-    busy = False
+def calls_of(name, row):
+    """The calls that the row makes, forward and backward; none if it has bad arguments."""
+    calls = []
 
     def run_and_note(op, inputs, attributes=()):
-        nonlocal busy
-        if busy or any(getattr(each, "is_meta", False) for each in inputs) or not is_usable(op, inputs):
-            return execution.execute(op, inputs, attributes)
-        key = (attributes, *((getattr(each, "ndim", None), getattr(each, "dtype", type(each))) for each in inputs))
-        busy = True
-        kept = None if key in found[op.name] else copies(inputs)
-        busy = False
-        result = execution.execute(op, inputs, attributes)
-        if kept is not None:
-            noted.setdefault((op.name, key), Call(name, op, kept, attributes))
-        return result
+        if is_usable(op, inputs):
+            calls.append(Call(name, op, copies(inputs), attributes))
+        return execution.execute(op, inputs, attributes)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "execute", run_and_note)
-        for name, row in ROWS.items():  # noqa: B007
-            noted = {}
-            # Rows with bad arguments raise, and their calls are left out.
-            with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):
-                inputs = build(flow, row, row.dtypes[0], "plain", requires_grad=row.order > 0)
-                outputs = [each for each in flat(row.function(flow, *inputs)) if each.requires_grad]
-                if outputs:
-                    flow.autograd.backward(outputs, [random_like(each, np.random.default_rng(0)) for each in outputs])
-                flow.synchronize()
-                for (op_name, key), call in noted.items():
-                    found[op_name][key] = call
-    while not is_settled():
-        pass
-    return {name: list(calls.values())[:: -(-len(calls) // MOST_CALLS) or 1] for name, calls in found.items()}
-
-
-def is_settled():
-    with contextlib.suppress(RuntimeError, IndexError, ValueError):
+    inputs = build(flow, row, row.dtypes[0], "plain", requires_grad=row.order > 0)
+    try:
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            patch.setattr(dispatch, "execute", run_and_note)
+            outputs = [each for each in flat(row.function(flow, *inputs)) if each.requires_grad]
+            flow.autograd.backward(outputs, [random_like(each, row.random()) for each in outputs])
         flow.synchronize()
-        return True
-    return False
+    except BAD_ARGUMENTS:
+        discard_unseen_errors()
+        return []
+    return calls
+
+
+def discard_unseen_errors():
+    while True:
+        with contextlib.suppress(*BAD_ARGUMENTS):
+            return flow.synchronize()
+
+
+@functools.cache
+def calls_by_op():
+    """A few calls of each op, spread over the attributes, ranks and dtypes that the table has."""
+    found = collections.defaultdict(dict)
+    for name, row in ROWS.items():
+        for call in calls_of(name, row):
+            kinds = [meta and (meta.ndim, meta.dtype) for meta in call.metas()]
+            found[call.op].setdefault((call.attributes, *kinds), call)
+    return {op: list(calls.values())[:: math.ceil(len(calls) / MOST_CALLS)] for op, calls in found.items()}
 
 
 def random_like(tensor, random):
@@ -131,6 +137,8 @@ def check_labels(call):
     input_terms, output_terms = (side.split(",") for side in equation.split("->"))
     present = [(position, meta) for position, meta in enumerate(call.metas()) if meta is not None]
     whole = call.run()
+    # A single term stands for every output.
+    output_terms *= len(whole) if len(output_terms) == 1 else 1
     assert [len(term) for term in input_terms] == [meta.ndim for _, meta in present], f"{equation}: {call}"
     assert [len(term) for term in output_terms] == [each.ndim for each in whole], f"{equation}: {call}"
     for label in sorted(set("".join(input_terms)) - {"_"}):
@@ -159,7 +167,7 @@ def check_linear(call):
     for group in call.op.linear:
         assert set(group) <= set(names), str(call)
         members = {at: each for at, each in enumerate(call.inputs) if names[at] in group and each is not None}
-        if not all(isinstance(each, float) or flow.is_tensor(each) and each.is_floating_point() for each in members.values()):
+        if not all(call.metas()[at].dtype.is_floating_point for at in members):
             continue
         others = {at: random_like(each, random) if flow.is_tensor(each) else 0.75 for at, each in members.items()}
         mixed = call.run({at: others[at] * 2 + each for at, each in members.items()})
@@ -179,12 +187,12 @@ CHECKS = {
 @pytest.mark.parametrize("field", CHECKS)
 def test_records(field):
     checked, failures = 0, {}
-    for name, calls in calls_by_op().items():
-        for call in calls if getattr(REGISTRY[name], field) else ():
+    for op, calls in calls_by_op().items():
+        for call in calls if getattr(op, field) else ():
             checked += 1
             try:
                 CHECKS[field](call)
             except Exception as error:
-                failures.setdefault(name, f"{name} ({call.row}): {error!r:.400}")
+                failures.setdefault(op, f"{op.name} ({call.row}): {error!r:.600}")
     assert checked
     assert not failures, "\n".join(failures.values())

@@ -154,8 +154,14 @@ def _adopt(node: FunctionNode | None, context: FunctionCtx, arguments: Sequence[
                 with no_grad():
                     outputs[index] = output = output.view(output.shape)
             history.replace_node(output, node, index)
-            if output._base is not None:
+            if output._base is None:
+                continue
+            others = [each for each in (*arguments, *outputs) if isinstance(each, Tensor) and each is not output]
+            if output._base.requires_grad or any(each._storage is output._storage for each in others):
                 history.seal_view(output)
+            else:
+                # A view of a working value: many ops end in one, and nothing else can change it.
+                output._base = output._derivation = None
 
 
 class Function:
