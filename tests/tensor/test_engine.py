@@ -268,6 +268,20 @@ def test_memory_is_freed_without_the_cycle_collector():
             assert flow.memory.allocated() == before
 
 
+def test_training_steps_hold_no_more_memory_without_the_cycle_collector():
+    nn = flow.nn
+    layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten()]
+    network = nn.Sequential(*layers, nn.Linear(36, 5))
+    optimizer, held = flow.optim.SGD(network.parameters(), lr=0.1, momentum=0.9), []
+    with without_collector():
+        for _ in range(3):
+            nn.functional.cross_entropy(network(flow.randn(2, 3, 8, 8)), flow.tensor([0, 4])).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            held.append(flow.memory.allocated())
+    assert held == held[:1] * 3
+
+
 def test_backward_frees_saved_tensors_while_the_graph_lives():
     with without_collector():
         hidden = leaf(flow, 3) * 2

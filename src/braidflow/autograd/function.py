@@ -120,6 +120,10 @@ class FunctionNode(Node):
         return f"{self.function.__name__}Backward"
 
 
+def _metas(outputs: Sequence[Any]) -> list[Any]:
+    return [each._layout.meta if isinstance(each, Tensor) else None for each in outputs]
+
+
 def _zeros(meta: TensorMeta) -> Tensor:
     return memory.allocate(Layout(meta), "backward").zero_()
 
@@ -211,7 +215,7 @@ class Function:
         _adopt(node, context, arguments, outputs)
         to_save, context.to_save, context.dirty_tensors, context.non_differentiable = context.to_save, (), (), ()
         if node is not None:
-            node.metas = [each._layout.meta if isinstance(each, Tensor) else None for each in outputs]  # type: ignore[misc]
+            node.metas = _metas(outputs)
             node.save(to_save)
         if not isinstance(result, tuple):
             return outputs[0]
@@ -239,7 +243,7 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
         if not any(edges):
             return result
         outputs = [each if each is None else each.detach() for each in (result if type(result) is tuple else [result])]
-        node = _Undifferentiable(edges, [each if each is None else each._layout.meta for each in outputs])
+        node = _Undifferentiable(edges, _metas(outputs))
         for index, output in enumerate(outputs):
             if output is not None:
                 history.replace_node(output, node, index)

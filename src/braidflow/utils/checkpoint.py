@@ -62,7 +62,8 @@ class CheckpointFunction(Function):
         pairs = [pair for pair in zip(result if isinstance(result, tuple) else [result], grads) if _is_live(pair[0])]
         if not pairs:
             raise RuntimeError("checkpoint: none of the function's outputs requires grad, so it needs no checkpoint")
-        engine.backward(*zip(*pairs))
+        outputs, seeds = zip(*pairs)
+        engine.backward(outputs, seeds)
         return None, None, *[leaf if leaf is None else leaf.grad for leaf in leaves]
 
 
