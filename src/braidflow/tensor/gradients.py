@@ -4,7 +4,7 @@ A rule's parameters are matched by name:
 
     grad, grads        the gradient of the first output; of all the outputs (None where nothing arrived)
     result, results    the first output; all the outputs
-    statistics         the outputs after the differentiable ones, which users never see; saves no other output
+    statistics         the outputs after the differentiable ones, such as indices; saves no other output
     <input>            that input; for a starred name, the list of them
     <input>_meta       its TensorMeta, which saves nothing; for a starred name, the list of them
     <attribute>        that attribute
@@ -118,6 +118,8 @@ class OpNode(Node):
             self.versions += [(result, result._counter[0]) for result in self.results]
         if self.versions and state.packing is not None:
             self._pack(state.packing)
+        if self.statistics and self.versions is not None:
+            self.versions += [(each, memory.version_counter(each)[0]) for each in self.statistics]
 
     def _pack(self, packing: Packing) -> None:
         self.inputs = [Saved(each, packing) if isinstance(each, Handle) else each for each in self.inputs]  # type: ignore[arg-type]
