@@ -37,7 +37,7 @@ def _placed_gradient(grad: Tensor, input_meta: TensorMeta, statistics: Sequence[
 
 class _Extreme(NamedTuple):
     value: Op
-    index: Op
+    place: Op
     both: Op
 
 
@@ -125,21 +125,23 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 @public(out=True)
 @numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _index(_LARGEST.index, input, dim, keepdim)
+    return _index(_LARGEST.place, input, dim, keepdim)
 
 
 @public(out=True)
 @numpy_keywords
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _index(_SMALLEST.index, input, dim, keepdim)
+    return _index(_SMALLEST.place, input, dim, keepdim)
 
 
 @public(out=True)
 @numpy_keywords
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The largest element; along `dim`, (values, indices); given a second tensor, the elementwise maximum."""
-    if isinstance(dim, Tensor) or other is not None:
-        return input.maximum(dim if other is None else other)
+    if other is not None:
+        return input.maximum(other)
+    if isinstance(dim, Tensor):
+        return input.maximum(dim)
     if dim is None:
         return amax(input, None, keepdim)
     return return_types.max(*_reduce(_LARGEST.both, input, operator.index(dim), keepdim))
@@ -149,8 +151,10 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *
 @numpy_keywords
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The smallest element; along `dim`, (values, indices); given a second tensor, the elementwise minimum."""
-    if isinstance(dim, Tensor) or other is not None:
-        return input.minimum(dim if other is None else other)
+    if other is not None:
+        return input.minimum(other)
+    if isinstance(dim, Tensor):
+        return input.minimum(dim)
     if dim is None:
         return amin(input, None, keepdim)
     return return_types.min(*_reduce(_SMALLEST.both, input, operator.index(dim), keepdim))

@@ -78,8 +78,8 @@ def _record(name: str, keeps_format: bool) -> Op:
         grad: Tensor,
         input: Tensor,
         weight: Tensor | None,
-        weight_meta: TensorMeta,
-        bias_meta: TensorMeta,
+        weight_meta: TensorMeta | None,
+        bias_meta: TensorMeta | None,
         eps: float,
         shape: Shape,
         parameter_shape: Shape,
@@ -88,7 +88,7 @@ def _record(name: str, keeps_format: bool) -> Op:
         of_input, *others = apply(backward, (grad, input, weight, eps), (shape, parameter_shape, dims))
         return [
             of_input,
-            *(meta and each.view(meta.shape) for each, meta in zip(others, (weight_meta, bias_meta))),
+            *(each.view(meta.shape) if meta else None for each, meta in zip(others, (weight_meta, bias_meta))),
             None,
         ]
 
@@ -155,6 +155,8 @@ def rms_norm(
     dims, values = _last_dims("rms_norm", input, normalized_shape, weight), widened(input)
     require_floating("rms_norm", input.dtype, NotImplementedError)
     eps = namespace.finfo(values.dtype).eps if eps is None else eps
+    if not strides.looks_channels_last(input.shape, input.stride()):
+        values = values.contiguous()
     result = values * (values.square().mean(dims, True) + eps).rsqrt()
     return (result if weight is None else result * weight).to(input.dtype)
 

@@ -159,6 +159,30 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _COMPUTE_M
 
 
 @functional
+@public(method=False)
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    """The distance between each pair of rows, in the order of the upper triangle."""
+    if input.ndim != 2:
+        raise RuntimeError(f"pdist(): needs a matrix, but the shape is {list(input.shape)}")
+    count = input.shape[0]
+    rows, columns = np.triu_indices(count, 1)
+    places = namespace.tensor(rows * count + columns, device=input.device)
+    return cdist(input, input, p, _COMPUTE_MODES[2]).flatten().index_select(0, places)
+
+
+@public(out=True, inplace=True)
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Shrinks each slice along `dim` whose norm exceeds `maxnorm`."""
+    if input.ndim < 2 or p <= 0 or maxnorm < 0:
+        raise RuntimeError(
+            f"renorm(): needs two dimensions, p > 0 and maxnorm >= 0, but got {list(input.shape)}, {p} and {maxnorm}"
+        )
+    others = shapes.replaced(range(input.ndim), shapes.normalize_dim("renorm", dim, input.ndim))
+    sizes = vector_norm(widened(input), p, others, True)
+    return (input * namespace.where(sizes > maxnorm, maxnorm / (sizes + 1e-7), 1)).to(input.dtype)
+
+
+@functional
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
     return namespace.true_divide(input, vector_norm(input, p, dim, True).clamp(min=eps), out=out)
 

@@ -23,10 +23,17 @@ SAMPLES = [
         lambda m, x: (m.linalg.vector_norm(x, 3, (0, 2)), m.linalg.norm(x), m.linalg.norm(x, 1, 1)),
         (2, 3, 4),
     ),
+    # PyTorch drops the history of some norms of empty matrices.
     *(
-        row(f"matrix_norm_{order}", lambda m, x, order=order: m.linalg.norm(x, order, (2, 0), True), (2, 3, 4))
+        row(
+            f"matrix_norm_{order}",
+            lambda m, x, order=order: m.linalg.norm(x, order, (2, 0), True),
+            (2, 3, 4),
+            empty=False,
+        )
         for order in ("fro", "nuc", 1, -1, 2, -2, math.inf)
     ),
+    row("matrix_norm_values", lambda m, x: [m.linalg.matrix_norm(x, each) for each in (1, 2)], (3, 4), order=0),
     row("matrix_norm_unknown", lambda m, x: m.linalg.matrix_norm(x, 3), (3, 4)),
     row("inv", lambda m, x: m.linalg.inv(definite(m, x) + x), (2, 3, 3), dtypes=["float32", "float64"]),
     row("inv_not_square", lambda m, x: x.inverse(), (3, 4)),

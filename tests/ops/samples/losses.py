@@ -16,6 +16,13 @@ def signs(*shape):
     return Input(shape, dtype="bool")
 
 
+def read(result):
+    """Raises a kernel's error at once, so that none is left over for another test."""
+    if not result.is_meta:
+        result.tolist()
+    return result
+
+
 def loss(label, name, *inputs, keywords=(), options=None, reductions=("none", "mean", "sum"), dtypes=WIDE, **fields):
     """A row with each reduction. The last inputs go by `keywords`, and boolean ones become signs."""
 
@@ -23,7 +30,7 @@ def loss(label, name, *inputs, keywords=(), options=None, reductions=("none", "m
         tensors = [each.to(tensors[0].dtype) * 2 - 1 if each.dtype == m.bool else each for each in tensors]
         count = len(tensors) - len(keywords)
         named = dict(zip(keywords, tensors[count:])) | (options or {})
-        return [getattr(m.nn.functional, name)(*tensors[:count], reduction=each, **named) for each in reductions]
+        return [read(getattr(m.nn.functional, name)(*tensors[:count], reduction=each, **named)) for each in reductions]
 
     return sample(f"{name}_{label}", function, *inputs, dtypes=dtypes, **{"strides": False, **fields})
 
@@ -34,9 +41,18 @@ SAMPLES = [
     loss("plain", "cross_entropy", (7, 19), labels(7), dtypes=FLOATS),
     loss("every_option", "cross_entropy", (37, 19), labels(37, high=4), CLASS_WEIGHTS, options=SMOOTH),
     loss("images", "cross_entropy", (2, 19, 5, 17), labels(2, 5, 17), options={"ignore_index": 3}),
-    loss("images_every_option", "cross_entropy", (2, 19, 21), labels(2, 21, high=4), CLASS_WEIGHTS, options=SMOOTH),
+    # With no classes at all, PyTorch fails on a reshape of its own here, and smooths by 0 / 0 in "all_ignored".
+    loss(
+        "images_every_option",
+        "cross_entropy",
+        (2, 19, 21),
+        labels(2, 21, high=4),
+        CLASS_WEIGHTS,
+        options=SMOOTH,
+        empty=False,
+    ),
     loss("one_sample", "cross_entropy", (19,), labels(), options={"label_smoothing": 0.1}),
-    loss("all_ignored", "cross_entropy", (3, 19), labels(3, low=1, high=2), options=SMOOTH, dtypes=SINGLE),
+    loss("all_ignored", "cross_entropy", (3, 19), labels(3, low=1, high=2), options=SMOOTH, dtypes=SINGLE, empty=False),
     loss("probabilities", "cross_entropy", SHAPE, PROBABILITIES, CLASS_WEIGHTS, options={"label_smoothing": 0.1}),
     loss("label_too_large", "cross_entropy", SHAPE, labels(3, low=19, high=20), dtypes=SINGLE),
     loss("label_negative", "nll_loss", SHAPE, labels(3, low=-1, high=0), dtypes=SINGLE),
@@ -46,7 +62,7 @@ SAMPLES = [
     loss("short_weight", "cross_entropy", (3, 20), labels(3), CLASS_WEIGHTS, dtypes=SINGLE, empty=False),
     loss("unknown_reduction", "cross_entropy", SHAPE, labels(3), reductions=["max"], dtypes=SINGLE),
     loss("weighted", "nll_loss", (37, 19), labels(37, high=4), CLASS_WEIGHTS, options={"ignore_index": 1}),
-    loss("images", "nll_loss", (2, 19, 5, 7), labels(2, 5, 7), dtypes=SINGLE),
+    loss("volumes", "nll_loss", (2, 19, 5, 7, 3), labels(2, 5, 7, 3), dtypes=SINGLE, empty=False),
     loss("plain", "mse_loss", SHAPE, SHAPE, dtypes=FLOATS),
     *(
         loss("weighted", name, SHAPE, SHAPE, FACTORS, keywords=["weight"])
@@ -95,6 +111,8 @@ SAMPLES = [
         keywords=["weight"],
         options={"p": 2},
         order=1,
+        # PyTorch returns uninitialised memory for an empty batch.
+        empty=False,
         special=False,
     ),
     loss("swapped", "triplet_margin_loss", (9, 5), (9, 5), (9, 5), options={"swap": True}),

@@ -53,6 +53,9 @@ SAMPLES = [
     sample("norm_integer", lambda m, x: x.norm(), (5,), dtypes=["int64"]),
     sample("dist", lambda m, x, y: (m.dist(x, y), m.nn.functional.pairwise_distance(x, y)), (3, 5), (5,), dtypes=WIDE),
     sample("cdist", lambda m, x, y: (m.cdist(x, y), m.cdist(x, y, 1)), (2, 3, 5), (4, 5), dtypes=WIDE, order=1),
+    # PyTorch crashes on the gradient of an empty pdist.
+    sample("pdist", lambda m, x: m.nn.functional.pdist(x), (5, 3), dtypes=WIDE, order=1, empty=False),
+    sample("renorm", lambda m, x: x.renorm(2, 1, 4), (3, 7, 2), dtypes=WIDE, order=1, strides=False),
     sample("cdist_many", lambda m, x, y: m.cdist(x, y), (30, 5), (4, 5), dtypes=["float64"], special=False),
     sample(
         "normalize",
