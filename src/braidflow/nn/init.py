@@ -104,7 +104,8 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     if outputs % groups:
         raise ValueError(f"dirac_: groups={groups} must divide the first dimension of {list(tensor.shape)}")
     values = np.zeros(tensor.shape, bool)
-    values[(..., *(size // 2 for size in window))] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+    centre: Any = (..., *(size // 2 for size in window))
+    values[centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
     return _copy_array(tensor, values)
 
 

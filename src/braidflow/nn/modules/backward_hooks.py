@@ -16,14 +16,15 @@ class _ModuleBoundary(Function):
     """The identity. Its backward sees the gradients of all its tensors together."""
 
     @staticmethod
-    def forward(ctx: Any, on_gradients: Callable[[Values], Values], *tensors: Tensor) -> Values:
+    def forward(ctx: Any, on_gradients: Callable[[Values], Values], zeros: bool, *tensors: Tensor) -> Values:
         ctx.on_gradients = on_gradients
+        ctx.set_materialize_grads(zeros)
         ctx.mark_non_differentiable(*(tensor for tensor in tensors if not tensor.requires_grad))
         return tensors
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Values:
-        return None, *ctx.on_gradients(grads)
+        return None, None, *ctx.on_gradients(grads)
 
 
 def _placed(values: Values, positions: Sequence[int], replacements: Values) -> Values:
@@ -31,8 +32,11 @@ def _placed(values: Values, positions: Sequence[int], replacements: Values) -> V
     return tuple(by_position.get(position, value) for position, value in enumerate(values))
 
 
-def _watched(values: Values, on_gradients: Callable[[Values], Values]) -> Values | None:
-    """The values, behind a boundary, or None if none needs a gradient. The callback gets an entry for each value."""
+def _watched(values: Values, on_gradients: Callable[[Values], Values], zeros: bool) -> Values | None:
+    """The values, behind a boundary, or None if none needs a gradient.
+
+    The callback gets an entry for each value. A tensor that no gradient reached has None, or with `zeros`, zeros.
+    """
     count = len(values)
     positions = [position for position, value in enumerate(values) if isinstance(value, Tensor)]
     if not is_grad_enabled() or not any(values[position].requires_grad for position in positions):
@@ -42,7 +46,7 @@ def _watched(values: Values, on_gradients: Callable[[Values], Values]) -> Values
         results = on_gradients(_placed((None,) * count, positions, grads))
         return tuple(results[position] for position in positions)
 
-    return _placed(values, positions, _ModuleBoundary.apply(on_present, *(values[each] for each in positions)))
+    return _placed(values, positions, _ModuleBoundary.apply(on_present, zeros, *(values[each] for each in positions)))
 
 
 class BackwardWatch:
@@ -52,12 +56,12 @@ class BackwardWatch:
         self.grad_output: Values | None = None
 
     def watch_inputs(self, arguments: Values) -> Values:
-        watched = _watched(arguments, self._on_input_gradients) if self.hooks else None
+        watched = _watched(arguments, self._on_input_gradients, zeros=True) if self.hooks else None
         self.input_count, self.inputs_watched = len(arguments), watched is not None
         return watched or arguments
 
     def watch_output(self, output: Any) -> Any:
-        watched = _watched(output if isinstance(output, tuple) else (output,), self._on_output_gradients)
+        watched = _watched(output if isinstance(output, tuple) else (output,), self._on_output_gradients, zeros=False)
         if watched is None:
             return output
         return getattr(output, "_make", type(output))(watched) if isinstance(output, tuple) else watched[0]

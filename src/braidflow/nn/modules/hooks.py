@@ -77,6 +77,17 @@ def _hook_last_op(hook: Hook, module: Any, arguments: Any, output: Any) -> None:
 EVERY_MODULE = CallHooks()
 
 
+def options_from_pytorch(state: dict[str, Any]) -> dict[int, set[str]]:
+    """`_hook_options` for a module that PyTorch pickled, which has a table for each flag instead."""
+    flags = {
+        "_forward_pre_hooks_with_kwargs": "with_kwargs",
+        "_forward_hooks_with_kwargs": "with_kwargs",
+        "_forward_hooks_always_called": "always_call",
+    }
+    keys = [key for table in vars(EVERY_MODULE) for key in state.get(table, ())]
+    return {key: {flag for table, flag in flags.items() if key in state.get(table, ())} for key in keys}
+
+
 def _listed(module: CallHooks, table: str) -> list[tuple[Hook, set[str]]]:
     return [
         (hook, owner._hook_options.get(key, set()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from braidflow.nn import functional as F
@@ -23,11 +24,13 @@ __all__ = [
     "MSELoss",
     "MarginRankingLoss",
     "MultiLabelSoftMarginLoss",
+    "MultiMarginLoss",
     "NLLLoss",
     "PoissonNLLLoss",
     "SmoothL1Loss",
     "SoftMarginLoss",
     "TripletMarginLoss",
+    "TripletMarginWithDistanceLoss",
 ]
 
 
@@ -205,6 +208,26 @@ class TripletMarginLoss(_Loss):
     p: float = 2.0
     eps: float = 1e-6
     swap: bool = False
+    size_average: bool | None = None
+    reduce: bool | None = None
+    reduction: str = "mean"
+
+
+@calls("triplet_margin_with_distance_loss")
+class TripletMarginWithDistanceLoss(_Loss):
+    """As TripletMarginLoss, with any function of two batches as the distance."""
+
+    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None
+    margin: float = 1.0
+    swap: bool = False
+    reduction: str = "mean"
+
+
+@calls("multi_margin_loss")
+class MultiMarginLoss(_WeightedLoss):
+    p: int = 1
+    margin: float = 1.0
+    weight: Tensor | None = None
     size_average: bool | None = None
     reduce: bool | None = None
     reduction: str = "mean"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from braidflow.core import dtypes
-from braidflow.nn.modules.hooks import EVERY_MODULE, CallHooks, Hook, call_with_hooks, register
+from braidflow.nn.modules.hooks import EVERY_MODULE, CallHooks, Hook, call_with_hooks, options_from_pytorch, register
 from braidflow.nn.modules.state import _EXTRA_STATE_KEY_SUFFIX, ModuleState, _IncompatibleKeys  # noqa: F401
 from braidflow.nn.modules.tree import REGISTRATION_HOOKS
 from braidflow.ops.copying import parse_destination
@@ -67,8 +67,9 @@ class Module(ModuleState, CallHooks):
         return self.forward(*arguments, **keywords)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A module that PyTorch pickled lacks the tables that are ours alone.
-        vars(self).update({"_hook_options": {}, **state})
+        vars(self).update(state)
+        if "_hook_options" not in state:
+            self._hook_options = options_from_pytorch(state)
 
     def apply(self: Self, fn: Callable[[Module], Any]) -> Self:
         """Calls `fn` on every module of the tree, children first."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from braidflow.ops import namespace as ops
 from braidflow.tensor import Tensor
@@ -27,9 +28,7 @@ def pad_sequence(
     return ops.stack(padded, 0 if batch_first else 1)
 
 
-def unpad_sequence(
-    padded_sequences: Tensor, lengths: Iterable[int] | Tensor, batch_first: bool = False
-) -> list[Tensor]:
+def unpad_sequence(padded_sequences: Tensor, lengths: Iterable[Any], batch_first: bool = False) -> list[Tensor]:
     """The sequences of a batch that was padded on the right."""
     rows = padded_sequences.unbind(0 if batch_first else 1)
     return [row[: int(length)].clone() for row, length in zip(rows, lengths, strict=True)]
