@@ -62,7 +62,8 @@ def _root(outputs: Any, given: Any) -> _Root:
                 f"has a shape of {list(output.shape)}"
             )
         edges.append(edge)
-        seeds.append(output.new_ones(output.shape) if seed is None else seed)
+        # A one that is computed from the output inherits its error, so backward does not find the same one again.
+        seeds.append(output.detach().pow(0) if seed is None else seed)
     return _Root(edges, seeds)
 
 
