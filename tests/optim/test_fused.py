@@ -183,6 +183,14 @@ def test_differentiable_steps_are_refused():
         make(flow, "SGD", {"differentiable": True})
 
 
+def test_an_expanded_parameter_is_refused():
+    for library in (flow, torch):
+        parameter = library.ones(1).expand(3)
+        parameter.grad = library.ones(3)
+        with pytest.raises(RuntimeError, match="clone"):
+            library.optim.SGD([parameter]).step()
+
+
 def test_state_of_another_shape_is_refused():
     parameters, optimizer = make(flow, "SGD", {"momentum": 0.9})
     optimizer.state[parameters[0]]["momentum_buffer"] = flow.zeros(3)

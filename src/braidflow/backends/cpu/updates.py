@@ -46,6 +46,8 @@ def _fused_update(program: Program, *arguments: Any) -> None:
     copied_back = []
     for first in range(0, width * count, width):
         row = inputs[first : first + width]
+        if any(size > 1 and stride == 0 for size, stride in zip(row[0].shape, row[0].strides)) and row[0].numel:
+            raise RuntimeError("fused_update: elements of an expanded parameter share their memory; clone() it first")
         # A row is walked as flat memory, so a tensor laid out unlike its parameter goes through a copy.
         flat = [arranged(program, each, row[0].order, row[0].dtype) for each in row]
         copied_back += [pair for index, pair in enumerate(zip(row, flat)) if index != 1 and pair[0] is not pair[1]]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from braidflow.core import dtypes
-from braidflow.ops import namespace
 from braidflow.ops.creation import empty
 from braidflow.ops.exchange import as_tensor, tensor
+from braidflow.ops.joining import stack
 from braidflow.tensor import Tensor, memory
 
 __all__ = ["default_collate", "default_convert"]
@@ -24,7 +24,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     """Stacks the samples' tensors, arrays and numbers on a new first dimension, inside their dicts and sequences."""
     first = batch[0]
     if isinstance(first, Tensor):
-        return namespace.stack(list(batch))
+        return stack(list(batch))
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, np.ndarray) and first.dtype.kind not in _NOT_NUMBERS:
@@ -64,7 +64,7 @@ def _stack_arrays(arrays: Sequence[Any]) -> Tensor:
     if not all(
         isinstance(each, np.ndarray) and (each.shape, each.dtype) == (first.shape, first.dtype) for each in arrays
     ):
-        return namespace.stack([tensor(each) for each in arrays])
+        return stack([tensor(each) for each in arrays])
     # Straight into the result's memory: one copy, and no wait for queued work.
     result = empty(len(arrays), *first.shape, dtype=dtypes.from_numpy(first.dtype.newbyteorder("=")), device="cpu")
     np.stack(arrays, out=memory.array_view(result, write=True))
