@@ -4,8 +4,8 @@ import pytest
 
 from tests.nn.pairs import assert_same_error, assert_same_story
 
-SEQUENCE_EDITS = """c = c[1:]; c = c[::-2]; c = c[-1]; c[-2] = Tanh(); del c[1]; del c[:2]; c.append(Tanh()); c = c.pop(1)
-c.pop(0)
+SEQUENCE_EDITS = """c = c[1:]; c = c[::-2]; c = c[-1]; c[-2] = Tanh(); del c[1]; del c[:2]; c.append(Tanh())
+c = c.pop(1); c.pop(0)
 c.insert(1, Tanh()); c.insert(4, Tanh()); c.extend(c[:2]); c += c[:1]; c = c + c; c = len(c), len(list(c))"""
 MAPPING_EDITS = """pass; c['c'] = new(); c['a'] = new(); del c['b']; c.pop('a'); c.clear()
 c.update({'z': new(), 'y': new()}); c.update([('z', new()), ('y', new())])
