@@ -13,7 +13,7 @@ from braidflow.core.meta import TensorMeta, result_type
 from braidflow.core.op import Op
 from braidflow.ops import namespace
 from braidflow.ops.families import meta_of
-from braidflow.ops.reductions import require_floating
+from braidflow.ops.reductions import accumulated_type, require_floating
 from braidflow.ops.registration import public
 from braidflow.ops.sorting import comparable
 from braidflow.ops.unsupported import missing_gradient
@@ -163,7 +163,8 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
 
 
 def _promoted(first: Tensor | float, second: Tensor | float) -> tuple[Tensor, ...]:
-    element = result_type(meta_of(first), meta_of(second))
+    # Integers compare in 64 bits, where a Python number outside a narrow type's range keeps its value.
+    element = accumulated_type(result_type(meta_of(first), meta_of(second)))
     return tuple(
         each.detach().to(element) if isinstance(each, Tensor) else namespace.tensor(each, dtype=element)
         for each in (first, second)
