@@ -23,24 +23,36 @@ _MOST_STEPS = 64
 
 
 def mark_view(view: Tensor, source: Tensor, step: Step) -> None:
-    """`_derivation` holds the steps from the base and the base's node; a view made without grad mode has none.
+    """`_derivation` holds the steps from the base, and the base's node and layout at that time.
 
-    The steps are empty for a view whose history cannot be derived again: see `seal_view`.
+    A view made without grad mode has none. The steps are empty if the history cannot be derived again: see `seal_view`.
     """
     base = source if source._base is None else source._base
     if not state.grad_enabled or (base is not source and source._derivation is None):
         view._base = base
         return
-    steps = (step,) if base is source else source._derivation[0] and (*source._derivation[0], step)
+    steps: tuple[Step, ...] = (step,)
+    if base is not source:
+        earlier = _steps_to(source, base)
+        steps = earlier and (*earlier, step)
     if len(steps) > _MOST_STEPS:
         steps = (dispatch.strided_step(view, base),)
-    view._base, view._derivation = base, (steps, base._node)
+    view._base, view._derivation = base, (steps, base._node, base._layout)
+
+
+def _steps_to(view: Tensor, base: Tensor) -> tuple[Step, ...]:
+    """The recorded steps no longer lead to the view once the base has been reshaped in place, as by `t_`."""
+    steps, _, then = view._derivation
+    now = base._layout
+    if then is now or (then.meta is now.meta and then.strides == now.strides) or view._storage is not base._storage:
+        return steps
+    return steps and (dispatch.strided_step(view, base),)
 
 
 def seal_view(view: Tensor) -> None:
     """For a view with a gradient of the user's own, which replaying its steps would bypass."""
     assert view._base is not None
-    view._derivation = ((), view._base._node)
+    view._derivation = ((), view._base._node, view._base._layout)
 
 
 def _sealed(what: str) -> RuntimeError:
@@ -62,7 +74,7 @@ def refresh(view: Tensor) -> None:
     base = view._base
     if base is None or view._derivation is None or view._derivation[1] is base._node:
         return
-    steps = view._derivation[0]
+    steps = _steps_to(view, base)
     if not steps:
         if base._node is None or type(base._node) is AccumulateGrad:
             return
@@ -73,7 +85,7 @@ def refresh(view: Tensor) -> None:
     finally:
         state.grad_enabled = enabled
     replace_node(view, fresh._node, fresh._output_index)
-    view._derivation = (steps, base._node)
+    view._derivation = (steps, base._node, base._layout)
 
 
 def edge_to(value: Any) -> Edge | None:
@@ -115,9 +127,9 @@ def overwrite(tensor: Tensor, node: Node, index: int = 0) -> None:
     replace_node(tensor, node, index)
     base = tensor._base
     if base is not None:
-        steps = tensor._derivation[0]
+        steps = _steps_to(tensor, base)
         replace_node(base, CopySlices(base, (node, index), steps))
-        tensor._derivation = (steps, base._node)
+        tensor._derivation = (steps, base._node, base._layout)
 
 
 class CopySlices(Node):
