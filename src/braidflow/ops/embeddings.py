@@ -89,12 +89,13 @@ def embedding(
     _check_lookup("embedding", input, weight, sparse)
     padding = _padding_row("embedding", padding_idx, weight.shape[0])
     _limit_norms(weight, input, max_norm, norm_type)
-    return apply(EMBEDDING, (weight, input), (_ROWS, padding, scale_grad_by_freq))
+    addressing = _ROWS if weight.shape[0] else _ROWS._replace(error=RuntimeError)
+    return apply(EMBEDDING, (weight, input), (addressing, padding, scale_grad_by_freq))
 
 
 def _bag_numbers(index: Tensor, edges: Tensor, padding: int) -> Tensor:
     """The bag of each index. Those that count for none get the number after the last bag's."""
-    starts = summed((len(index) + 1,), edges.new_ones((), dtype=dtypes.int64), [edges[1:]], _ROWS)
+    starts = summed((len(index) + 1,), edges.new_ones((), dtype=dtypes.int64), [edges[1:].clamp(0, len(index))], _ROWS)
     return starts[:-1].cumsum(0).masked_fill(index == padding, len(edges) - 1)
 
 
@@ -163,11 +164,12 @@ def _bag_edges(input: Tensor, offsets: Tensor | None, include_last_offset: bool)
 
 def _bag_maxima(weight: Tensor, index: Tensor, edges: Tensor, padding: int) -> Tensor:
     """The gradient goes to the first row that holds a maximum. An empty bag gives zeros."""
-    # A sum over no columns only validates; the result depends on it, and so carries its error.
-    checked = apply(EMBEDDING_BAG, (weight.detach()[:, :0], index, edges, None), (padding, False)).sum()
+    # A sum over no columns is zero, and only validates. All the rest depends on it, and so carries its one error.
+    zero = apply(EMBEDDING_BAG, (weight.detach()[:, :0], index, edges, None), (padding, False)).sum().long()
+    index, edges = index + zero, edges + zero
     rows, bags, count = read(weight, [index], _ROWS), _bag_numbers(index, edges, padding), len(index)
     values, shape = rows.detach(), (len(edges), weight.shape[1])
-    maxima = written(checked.expand(shape) - np.inf, values, [bags], _ROWS, "amax")
+    maxima = written(values.new_full(shape, -np.inf), values, [bags], _ROWS, "amax")
     holds = (values == read(maxima, [bags], _ROWS)) | values.isnan()
     places = arange(count, device=index.device).unsqueeze(1).where(holds, count)
     first = written(places.new_full(shape, count), places, [bags], _ROWS, "amin")
@@ -212,7 +214,7 @@ def embedding_bag(
     if mode == "sum":
         return sums
     if padding != _NO_PADDING:
-        edges = read(pad((index != padding).cumsum(0), (1, 0)), [edges], _ROWS._replace(error=RuntimeError))
+        edges = read(pad((index != padding).cumsum(0), (1, 0)), [edges.clamp(0, len(index))], _ROWS)
     return sums / (edges[1:] - edges[:-1]).clamp(min=1).unsqueeze(1)
 
 

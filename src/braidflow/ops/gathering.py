@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from braidflow.core import dtypes, shapes
+from braidflow.core import dtypes, shapes, strides
 from braidflow.core.addressing import Addressing
 from braidflow.core.op import Op
 from braidflow.core.shapes import normalize_dim, replaced
+from braidflow.ops.creation import empty_like
 from braidflow.ops.registration import attach, public
 from braidflow.ops.selection import GATHER, INDEX_SELECT, read, reduced, written
 from braidflow.tensor import Tensor, apply
@@ -38,6 +39,8 @@ def _publish_writer(name: str, function: Callable[..., Tensor]) -> None:
         return _like(input, function(False, _ranked(input), *arguments, **keywords))
 
     def in_place(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        if name != "index_fill" and any(size > 1 and not stride for size, stride in zip(self.shape, self.stride())):
+            raise RuntimeError(f"{name}_: some elements of this expanded tensor share one memory location; clone() it")
         function(True, _ranked(self), *arguments, **keywords)
         return self
 
@@ -229,7 +232,18 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     if index.numel() != source.numel():
         raise IndexError(f"put: got {index.numel()} indices for {source.numel()} values")
     addressing, action = Addressing("put", (0,), 0, wraps=True), "sum" if accumulate else "replace"
-    return written(input.reshape(-1), source.reshape(-1), [index.reshape(-1)], addressing, action).view(input.shape)
+    result = written(input.reshape(-1), source.reshape(-1), [index.reshape(-1)], addressing, action).view(input.shape)
+    return result if input.is_contiguous() else empty_like(input).copy_(result)
+
+
+@public(method=False)
+def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:
+    sizes = shapes.integers(shape)
+    if indices.dtype.category is not dtypes.Category.INTEGER:
+        raise TypeError(f"unravel_index: the indices must be integers, but got {indices.dtype}")
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"unravel_index: sizes cannot be negative, but got {list(sizes)}")
+    return tuple(indices.long() // step % size for size, step in zip(sizes, strides.dense(sizes)))
 
 
 # Masks

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from braidflow.core import dtypes
+from braidflow.core.devices import CPU
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
 from braidflow.core.shapes import normalize_dim
@@ -53,14 +54,14 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
 def tril_indices(
     row: int, col: int, offset: int = 0, *, dtype: dtypes.dtype = dtypes.int64, device: Any = None
 ) -> Tensor:
-    return tril(ones(row, col, dtype=dtypes.bool), offset).nonzero().t().to(device, dtype)
+    return tril(ones(row, col, dtype=dtypes.bool, device=CPU), offset).nonzero().t().to(device, dtype)
 
 
 @public(method=False)
 def triu_indices(
     row: int, col: int, offset: int = 0, *, dtype: dtypes.dtype = dtypes.int64, device: Any = None
 ) -> Tensor:
-    return triu(ones(row, col, dtype=dtypes.bool), offset).nonzero().t().to(device, dtype)
+    return triu(ones(row, col, dtype=dtypes.bool, device=CPU), offset).nonzero().t().to(device, dtype)
 
 
 @public

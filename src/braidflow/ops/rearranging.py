@@ -1,10 +1,10 @@
-"""Copies with the elements reversed, shifted or repeated."""
+"""Copies with the elements reversed, shifted, repeated or partly replaced."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,8 +79,42 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     return input
 
 
+def _scattered(input: Tensor, source: Tensor, window_of: Callable[[Tensor], Tensor]) -> Tensor:
+    result = input.clone()
+    window = window_of(result)
+    if window.shape != source.shape:
+        raise RuntimeError(
+            f"src must have the shape {list(window.shape)} of what it replaces, not {list(source.shape)}"
+        )
+    window.copy_(source)
+    return result
+
+
+@public
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return _scattered(input, src, lambda whole: whole.select(dim, index))
+
+
+@public
+def slice_scatter(
+    input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    key = (*[slice(None)] * normalize_dim("slice_scatter", dim, input.ndim), slice(start, end, step))
+    return _scattered(input, src, lambda whole: whole[key])
+
+
+@public
+def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return _scattered(input, src, lambda whole: whole.diagonal(offset, dim1, dim2))
+
+
 def _materialized(expanded: Tensor, shape: Sequence[int]) -> Tensor:
     return expanded.clone(memory_format=memory_format.contiguous_format).view(shape)
+
+
+@public
+def narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return input.narrow(dim, start, length).clone(memory_format=memory_format.contiguous_format)
 
 
 @method

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from braidflow.core import shapes, strides
-from braidflow.core.meta import Layout
+from braidflow.core import shapes
 from braidflow.core.shapes import Size, normalize_dim, replaced
-from braidflow.ops.registration import attach, functional, method, public
+from braidflow.ops.registration import attach, method, public
 from braidflow.ops.views import resolve_shape
 from braidflow.tensor import Tensor, history, memory
 from braidflow.tensor.dispatch import is_recording
@@ -131,67 +129,6 @@ def _at_least(rank: int) -> Callable[..., Any]:
 
 
 atleast_1d, atleast_2d, atleast_3d = map(_at_least, (1, 2, 3))
-
-
-def _copied_like(input: Tensor, source: Tensor, shape: Sequence[int]) -> Tensor:
-    """`source` in a shape that merges some of its dimensions; channels-last if `input` is, openly or privately."""
-    last = strides.channels_last_order(len(shape))
-    logical, physical = (
-        strides.dense(shape, last if strides.looks_channels_last(input.shape, each) else None)
-        for each in (input._layout.strides, input._layout.physical)
-    )
-    result = memory.allocate(Layout(input._layout.meta.like(shape), logical, physical))
-    result.view(source.shape).copy_(source)
-    return result
-
-
-def _rearranged(input: Tensor, split: Sequence[int], order: Sequence[int], merged: Sequence[int]) -> Tensor:
-    """A copy with the last three dimensions split, reordered and merged."""
-    batch = input.shape[:-3]
-    dims = [*range(len(batch)), *(len(batch) + dim for dim in order)]
-    return _copied_like(input, input.view(*batch, *split).permute(dims), (*batch, *merged))
-
-
-def _image_sizes(name: str, input: Tensor, factor: int, divides: Callable[[int, int, int], bool]) -> Size:
-    if input.ndim < 3 or operator.index(factor) <= 0 or not divides(*input.shape[-3:]):
-        raise RuntimeError(
-            f"{name}: expected a shape (..., channels, height, width) that a positive factor divides, but got "
-            f"{list(input.shape)} and {factor}"
-        )
-    return input.shape[-3:]
-
-
-@functional
-@public(method=False)
-def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    factor = upscale_factor
-    channels, height, width = _image_sizes("pixel_shuffle", input, factor, lambda count, *_: count % factor**2 == 0)
-    channels //= factor**2
-    split, merged = (channels, factor, factor, height, width), (channels, height * factor, width * factor)
-    return _rearranged(input, split, (0, 3, 1, 4, 2), merged)
-
-
-@functional
-@public(method=False)
-def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    factor = downscale_factor
-    channels, height, width = _image_sizes(
-        "pixel_unshuffle", input, factor, lambda _, rows, columns: rows % factor == columns % factor == 0
-    )
-    height, width = height // factor, width // factor
-    split, merged = (channels, height, factor, width, factor), (channels * factor**2, height, width)
-    return _rearranged(input, split, (0, 2, 4, 1, 3), merged)
-
-
-@functional
-@public(method=False)
-def channel_shuffle(input: Tensor, groups: int) -> Tensor:
-    if input.ndim < 3 or groups <= 0 or input.shape[1] % groups:
-        raise RuntimeError(
-            f"channel_shuffle: cannot cut the channels of shape {list(input.shape)} into {groups} groups"
-        )
-    source = unflatten(input, 1, (groups, input.shape[1] // groups)).transpose(1, 2)
-    return _copied_like(input, source, input.shape)
 
 
 def _in_place(name: str) -> Callable[..., Tensor]:

@@ -50,9 +50,10 @@ def _read_strides(result: TensorMeta, input: Layout, *arguments: Any) -> Shape |
         return None
     shape, rank = tuple(result.shape), input.meta.ndim
     operands = [(shape, addressing.walked_strides(input.strides, result.ndim))]
-    operands += [
-        (addressing.aligned(each.meta.shape, rank, 1), addressing.aligned(each.strides, rank, 0)) for each in indices
-    ]
+    for index in indices:
+        own = addressing.aligned(index.meta.shape, rank, 1)
+        own = (1,) * (len(shape) - len(own)) + own
+        operands.append((own, strides.for_view(tuple(index.meta.shape), index.strides, own) or ()))
     return strides.for_elementwise(shape, operands)
 
 

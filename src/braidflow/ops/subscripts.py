@@ -136,7 +136,8 @@ def _addressed(name: str, input: Tensor, indices: Indices) -> tuple[list[Tensor]
             by_dim[dim] = index
     dims = tuple(by_dim)
     position = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
-    return list(by_dim.values()), Addressing(name, dims, position, wraps=True, keeps_order=True)
+    tensors = [index.to(input.device) if input.is_meta else index for index in by_dim.values()]
+    return tensors, Addressing(name, dims, position, wraps=True, keeps_order=True)
 
 
 @method
@@ -157,7 +158,7 @@ def _put(input: Tensor, indices: Indices, values: Any, accumulate: bool, in_plac
     if in_place and is_fill and len(indices) == 1 and mask.dtype is dtypes.bool:
         # Filling needs no list of the marked places, so nothing waits for the mask.
         _check_mask("index_put", input, dim, mask)
-        mask = mask.view(*mask.shape, *[1] * (input.ndim - dim - mask.ndim))
+        mask = mask.view(*mask.shape, *[1] * (input.ndim - dim - mask.ndim)).to(input.device)
         return input.masked_fill_(mask, values.reshape(()) if isinstance(values, Tensor) else values)
     action = "sum" if accumulate else "replace"
     return written(input, values, *_addressed("index_put", input, indices), action, in_place)
@@ -193,7 +194,7 @@ def _index_put(
 
 def _ranked_index(index: Tensor) -> Tensor:
     """Without a dimension, it would be taken for a Python integer."""
-    return index if index.ndim else index.unsqueeze(0) if index.dtype in INDEX_TYPES else index
+    return index.unsqueeze(0) if not index.ndim and index.dtype in INDEX_TYPES else index
 
 
 @public

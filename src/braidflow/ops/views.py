@@ -13,7 +13,7 @@ from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.op import REGISTRY, Op, Rule
 from braidflow.core.shapes import Shape, normalize_dim, replaced
 from braidflow.ops.copying import COPY
-from braidflow.ops.registration import method, public
+from braidflow.ops.registration import attach, method, public
 from braidflow.tensor import Tensor, apply, layouts, memory
 
 Geometry = tuple[Shape, Shape | None, int]
@@ -261,7 +261,8 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 @public
 def squeeze(input: Tensor, *dims: Any, dim: int | Sequence[int] | None = None) -> Tensor:
-    return apply(SQUEEZE, (input,), (shapes.normalize_dims("squeeze", dims if dim is None else dim, input.ndim),))
+    given = range(input.ndim) if dim is None and not dims else shapes.integers(dims if dim is None else dim)
+    return apply(SQUEEZE, (input,), (shapes.normalize_dims("squeeze", given, input.ndim) if given else (),))
 
 
 @public
@@ -285,7 +286,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
     return apply(SELECT, (input, index % size), (dim,))
 
 
-@public
+@public(method=False)
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     dim = _dim_of("split", tensor, dim)
     size, sizes = tensor.shape[dim], shapes.integers(split_size_or_sections)
@@ -294,6 +295,9 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     if sum(sizes) != size or min(sizes, default=0) < 0:
         raise RuntimeError(f"split: sizes {list(sizes)} must be >= 0 and sum to {size}, the size of dimension {dim}")
     return apply(SPLIT, (tensor,), (dim, sizes))
+
+
+attach("split", lambda self, split_size, dim=0: split(self, split_size, dim))
 
 
 @public

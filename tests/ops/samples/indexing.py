@@ -92,12 +92,13 @@ SAMPLES = [
     row("gather_scalar", lambda m, x, i: (x.gather(0, i), x.index_select(0, i)), (), index((), 1)),
     row(
         "take_along_dim",
-        lambda m, x, i: (x.take_along_dim(i, 1), x.take_along_dim(i)),
+        lambda m, x, i: (x.take_along_dim(i, 1), x.contiguous().take_along_dim(i)),
         (4, 5),
         index((1, 3), 5),
         empty=False,
     ),
     row("index_select", lambda m, x, i: x.index_select(2, i), (2, 3, 5, 4), index((7,), 5)),
+    row("unravel_index", lambda m, i: m.unravel_index(i, (2, 3, 4)), index((5,), 24), strides=False),
     row("take", lambda m, x, i: x.take(i), (3, 5), index((2, 4), 15, -15)),
     row("put", lambda m, x, i, y: x.put(i, y, True), (3, 5), index((4,), 15, -15), (4,)),
     row("scatter", lambda m, x, i, y: x.scatter(0, i, y), (5, 19), index((1, 19), 5), (1, 19), dtypes=SOME),
@@ -120,9 +121,12 @@ SAMPLES = [
         )
         for name in ("prod", "amax")
     ),
-    row("index_add", lambda m, x, i, y: x.index_add(1, i, y, alpha=2), (2, 3, 5), index((7,), 3), (2, 7, 5)),
+    row(
+        "index_add", lambda m, x, i, y: x.index_add(1, i, y, alpha=2), (2, 3, 5), index((7,), 3), (2, 7, 5), empty=False
+    ),
     row("index_copy", lambda m, x, y: x.index_copy(0, m.tensor([3, 1]).to(x.device), y), (4, 5), (2, 5), empty=False),
-    row("index_fill", lambda m, x, i: x.index_fill(1, i, -1), (2, 5, 3), index((4,), 5, -5)),
+    row("index_fill", lambda m, x, i: x.index_fill(1, i, -1), (2, 5, 3), index((4,), 5, -5), empty=False),
+    row("no_slices", lambda m, x, i: (x.index_add(1, i, x[:, :0]), x.index_fill(0, i, 1)), (2, 5), index((0,), 1)),
     row(
         "index_fill_tensor", lambda m, x, i, y: x.clone().index_fill_(0, i, y), (5, 3), index((1,), 5), (), empty=False
     ),

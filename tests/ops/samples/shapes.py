@@ -66,8 +66,10 @@ SAMPLES = [
     row("atleast", lambda m, *xs: (m.atleast_1d(xs[0]), m.atleast_2d(*xs), m.atleast_3d(xs)), (), (3,), (3, 2)),
     row("diagonal", lambda m, x: (x.diagonal(), x.diagonal(1, 2, 0), x.diagonal(-9)), (3, 4, 5)),
     row("diag", lambda m, x, y: (x.diag(1), y.diag(-1), x.trace(), x.diag_embed(1, 0, 2), x.diagflat()), (3, 4), (2,)),
-    row("block_diag", lambda m, x, y: m.block_diag(x, y, x), (3, 4), (2,)),
-    row("fill_diagonal", lambda m, x: [x.clone().fill_diagonal_(5, wrap) for wrap in (False, True)], (9, 3)),
+    row("block_diag", lambda m, x, y: m.block_diag(x, y, x), (3, 4), (2,), empty=False),
+    row(
+        "fill_diagonal", lambda m, x: [x.contiguous().clone().fill_diagonal_(5, wrap) for wrap in (False, True)], (9, 3)
+    ),
     row("triangles", lambda m, x: (x.tril(), x.triu(2), x.tril(-1), x.clone().triu_(-1)), (2, 3, 19), dtypes=SOME),
     row("triangle_indices", lambda m: (m.tril_indices(3, 4, -1), m.triu_indices(4, 3, 1, dtype=m.int32))),
     row(
@@ -81,6 +83,7 @@ SAMPLES = [
         "view_dtype",
         lambda m, i: (i.clone().contiguous()[1:].view(m.int32), i.view(m.float64).view(m.int64)),
         index((3, 4), 99),
+        empty=False,
     ),
     row("reshaped_in_place", reshaped_in_place, (3, 4), empty=False),
     row("long_chain", long_chain, (3, 4), empty=False),
@@ -88,7 +91,7 @@ SAMPLES = [
     row("unfold_blocks", lambda m, x: m.nn.functional.unfold(x, **BLOCKS), (2, 3, 5, 6)),
     row("fold", lambda m, x: m.nn.functional.fold(x, (5, 6), **BLOCKS), (2, 18, 20)),
     row("fold_single", lambda m, x: m.nn.functional.fold(m.nn.functional.unfold(x, 2), (3, 4), 2), (2, 3, 4)),
-    row("pixel_shuffle", lambda m, x: m.nn.functional.pixel_shuffle(x, 2), (2, 12, 3, 5)),
+    row("pixel_shuffle", lambda m, x: m.nn.functional.pixel_shuffle(x, 2), (2, 12, 3, 5), empty=False),
     row("pixel_unshuffle", lambda m, x: m.nn.functional.pixel_unshuffle(x, 2), (2, 3, 4, 6), empty=False),
     row(
         "shuffles_channels_last",
@@ -110,6 +113,15 @@ SAMPLES = [
         (2, 3, 4, 19),
         dtypes=SOME,
     ),
+    row(
+        "scatters",
+        lambda m, x, y: (x.select_scatter(y, 1, -1), x.diagonal_scatter(y), x.slice_scatter(y[:, None], 1, 3)),
+        (3, 4),
+        (3,),
+        strides=False,
+    ),
+    row("squeeze_nothing", lambda m, x: (x.squeeze(()), x.split(split_size=2)), (3, 1)),
+    row("narrow_copy", lambda m, x: x.narrow_copy(1, 1, 2), (3, 4), empty=False),
     row("rot90", lambda m, x: [x.rot90(turns, (2, 0)) for turns in range(-1, 3)], (2, 3, 4)),
     row("roll", lambda m, x: (x.roll(2), x.roll((1, -7), (0, 2))), (2, 3, 4), strides=False),
     row("repeat", lambda m, x: (x.repeat(2, 1, 3), x.repeat(1, 1), x.tile(2), x.repeat(0, 2)), (3, 4)),

@@ -86,6 +86,14 @@ def _flip(program: Program, input: Operand, dims: Shape) -> None:
     copy(program, program.output(0, followed_order(program)), input)
 
 
+@schedule("regroup")
+def _regroup(program: Program, input: Operand, split: Shape, order: Shape, merged: Shape) -> None:
+    output = program.output(0, _private_order(program))
+    source, destination = input.view(split), output.view([split[dim] for dim in order])
+    assert source is not None and destination is not None, "strides can always split a dimension"
+    copy(program, destination, source.permute(order))
+
+
 @schedule("pad")
 def _pad(program: Program, input: Operand, value: Operand, widths: Sequence[tuple[int, int]], mode: str) -> None:
     """The interior first; then the borders of one dimension at a time, from what is already filled."""

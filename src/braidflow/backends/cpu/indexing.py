@@ -149,11 +149,18 @@ def _walked(tensor: Operand, shape: Shape, addressing: Addressing) -> Operand:
     return tensor.window(shape, addressing.walked_strides(tensor.strides, len(shape)))
 
 
+def _reaches_nothing(tensor: Operand, shape: Shape, addressing: Addressing) -> bool:
+    """As in PyTorch, the indices of an empty selection go unchecked, unless no index could be valid."""
+    return 0 in shape and all(tensor.shape[dim] for dim in addressing.dims)
+
+
 @schedule("index")
 @schedule("index_select")
 @schedule("gather")
 def gather(program: Program, input: Operand, *arguments: Any) -> None:
     *indices, addressing = arguments
+    if _reaches_nothing(input, tuple(program.metas[0].shape), addressing):
+        return
     offsets = checked_offsets(program, input, indices, addressing)
     source_layout: Any = program.input_layouts[0]
     follows = source_layout.private and input.ndim == program.metas[0].ndim and 0 not in input.strides
@@ -167,8 +174,10 @@ def gather(program: Program, input: Operand, *arguments: Any) -> None:
 def _scatter(program: Program, target: Operand, values: Operand, *arguments: Any) -> None:
     """Elements that can meet in one place are handled by one task, in row-major order."""
     *indices, addressing, action = arguments
-    offsets = checked_offsets(program, target, indices, addressing)
     shape = addressing.selection(target.shape, [index.shape for index in indices])
+    if _reaches_nothing(target, shape, addressing):
+        return
+    offsets = checked_offsets(program, target, indices, addressing)
     if 0 in shape:
         return
     operands = [_walked(target, shape, addressing), offsets.expand(shape), values.expand(shape)]

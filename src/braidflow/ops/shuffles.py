@@ -1,0 +1,86 @@
+"""Moving elements between an image's channels and its pixels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from braidflow.core import strides
+from braidflow.core.meta import Layout, TensorMeta
+from braidflow.core.op import Op
+from braidflow.core.shapes import Shape, Size, replaced
+from braidflow.ops.registration import functional, public
+from braidflow.tensor import Tensor, apply
+
+
+def _strides(result: TensorMeta, input: Layout, *attributes: Shape) -> Shape | None:
+    if strides.looks_channels_last(input.meta.shape, input.strides):
+        return strides.dense(result.shape, strides.channels_last_order(result.ndim))
+    return None
+
+
+def _gradient(grad: Tensor, input_meta: TensorMeta, split: Shape, order: Shape) -> Tensor:
+    undone = tuple(map(order.index, range(len(order))))
+    return apply(REGROUP, (grad,), (tuple(split[dim] for dim in order), undone, tuple(input_meta.shape)))
+
+
+# One copy that splits dimensions, reorders the parts and merges them again.
+REGROUP = Op(
+    "regroup",
+    ["input"],
+    ["split", "order", "merged"],
+    infer=lambda input, split, order, merged: input.like(merged),
+    strides=_strides,
+    gradient=[_gradient],
+    linear=[["input"]],
+    reference=lambda input, split, order, merged: input.reshape(split).transpose(order).reshape(merged),
+)
+
+
+def _rearranged(input: Tensor, split: Shape, order: Shape, merged: Shape) -> Tensor:
+    """Regroups the last three dimensions."""
+    batch = input.shape[:-3]
+    dims = (*range(len(batch)), *(len(batch) + dim for dim in order))
+    return apply(REGROUP, (input,), ((*batch, *split), dims, (*batch, *merged)))
+
+
+def _image_sizes(name: str, input: Tensor, factor: int, divides: Callable[[int, int, int], bool]) -> Size:
+    if input.ndim < 3 or operator.index(factor) <= 0 or not divides(*input.shape[-3:]):
+        raise RuntimeError(
+            f"{name}: expected a shape (..., channels, height, width) that a positive factor divides, but got "
+            f"{list(input.shape)} and {factor}"
+        )
+    return input.shape[-3:]
+
+
+@functional
+@public(method=False)
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    factor = upscale_factor
+    channels, height, width = _image_sizes("pixel_shuffle", input, factor, lambda count, *_: count % factor**2 == 0)
+    channels //= factor**2
+    split, merged = (channels, factor, factor, height, width), (channels, height * factor, width * factor)
+    return _rearranged(input, split, (0, 3, 1, 4, 2), merged)
+
+
+@functional
+@public(method=False)
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    factor = downscale_factor
+    channels, height, width = _image_sizes(
+        "pixel_unshuffle", input, factor, lambda _, rows, columns: rows % factor == columns % factor == 0
+    )
+    height, width = height // factor, width // factor
+    split, merged = (channels, height, factor, width, factor), (channels * factor**2, height, width)
+    return _rearranged(input, split, (0, 2, 4, 1, 3), merged)
+
+
+@functional
+@public(method=False)
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    if input.ndim < 3 or groups <= 0 or input.shape[1] % groups:
+        raise RuntimeError(
+            f"channel_shuffle: cannot cut the channels of shape {list(input.shape)} into {groups} groups"
+        )
+    split = replaced(input.shape, 1, groups, input.shape[1] // groups)
+    return apply(REGROUP, (input,), (split, (0, 2, 1, *range(3, len(split))), tuple(input.shape)))
