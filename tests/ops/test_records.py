@@ -167,7 +167,7 @@ def check_linear(call):
     for group in call.op.linear:
         assert set(group) <= set(names), str(call)
         members = {at: each for at, each in enumerate(call.inputs) if names[at] in group and each is not None}
-        if not all(call.metas()[at].dtype.is_floating_point for at in members):
+        if not members or not all(call.metas()[at].dtype.is_floating_point for at in members):
             continue
         others = {at: random_like(each, random) if flow.is_tensor(each) else 0.75 for at, each in members.items()}
         mixed = call.run({at: others[at] * 2 + each for at, each in members.items()})
