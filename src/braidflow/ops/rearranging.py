@@ -20,13 +20,13 @@ from braidflow.ops.registration import method, public
 from braidflow.ops.selection import INDEX_TYPES
 from braidflow.tensor import Tensor, apply, memory
 
-FLIP = Op(
+FLIP: Op = Op(
     "flip",
     ["input"],
     ["dims"],
     infer=lambda input, dims: input,
     strides=lambda result, input, dims: preserved_layout(input).strides,
-    gradient=[lambda grad, dims: flip(grad, dims)],
+    gradient=[lambda grad, dims: apply(FLIP, (grad,), (dims,))],
     labels=lambda input, dims: reduction_labels(input, dims, True),
     linear=[["input"]],
     reference=np.flip,

@@ -235,9 +235,10 @@ def reduced(
         input = written(input, {"prod": 1, "amax": lowest, "amin": highest}.get(action, 0), [index], addressing)
     if action != "mean":
         return written(input, values, [index], addressing, action)
-    counts = input.new_ones(input.shape, dtype=dtypes.int64)
+    total = written(input, values, [index], addressing, "sum")
+    # Ones that depend on the total, so that a bad index is one error and not two.
+    counts = total.detach().long().clamp(1, 1)
     if not include_self:
         written(counts, 0, [index], addressing, in_place=True)
     written(counts, 1, [index], addressing, "sum", in_place=True)
-    total = written(input, values, [index], addressing, "sum")
     return total / counts if total.is_floating_point() else (total // counts).to(total.dtype)

@@ -31,13 +31,11 @@ _FEWEST_VECTOR_COLUMNS = 4
 Dimension = tuple[int, Shape]
 
 
-def _add_offset(
-    offset: Value, index: Value, size: Value, stride: Value, wraps: bool, error: type[Exception], dim: int
-) -> Value:
+def _add_offset(offset: Value, index: Value, size: Value, stride: Value, addressing: Addressing, dim: int) -> Value:
     index = index.cast(dtypes.int64)
-    wrapped = select(index < 0, index + size, index) if wraps else index
+    wrapped = select(index < 0, index + size, index) if addressing.wraps else index
     message = f"index {{value}} is out of bounds for dimension {dim} with size {{bound}}"
-    index.builder.check((wrapped >= 0) & (wrapped < size), error, message, index, size)
+    index.builder.check((wrapped >= 0) & (wrapped < size), addressing.error, message, index, size)
     return offset + wrapped * stride
 
 
@@ -55,7 +53,8 @@ def checked_offsets(program: Program, tensor: Operand, indices: Sequence[Operand
     earlier: Operand | int = 0
     for dim, index in zip(addressing.dims, compact):
         inputs = [earlier, index, tensor.shape[dim], tensor.strides[dim]]
-        map_elements(program, _add_offset, [offsets], inputs, (addressing.wraps, addressing.error, dim))
+        constants: tuple[Any, ...] = (addressing, dim)
+        map_elements(program, _add_offset, [offsets], inputs, constants)
         earlier = offsets
     return offsets
 
