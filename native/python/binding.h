@@ -1,7 +1,9 @@
 // The Python side of the runtime: storages, tensor handles and plans. All of it runs with the GIL held.
 #pragma once
 
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #include "allocator.h"
 #include "vm.h"
@@ -15,6 +17,17 @@ struct Hooks {
   PyObject *tensor_type, *raise_fault, *raise_out_of_memory, *call_site;
 };
 inline Hooks hooks;
+
+// At exit Python ends a daemon thread by unwinding it when it next takes the GIL. That must not cross C++ frames which
+// hold Python objects, so the thread sleeps here until the process ends.
+template <typename Action>
+auto parked_at_exit(Action action) {
+  try {
+    return action();
+  } catch (abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
 
 // These release the GIL and answer Ctrl-C.
 void wait_until(const Clock& clock);

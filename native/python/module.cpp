@@ -10,12 +10,11 @@
 namespace braidflow {
 namespace {
 
-// Not a scope guard: at exit Python ends a daemon thread by unwinding it, which no destructor may start.
 template <typename Wait>
 bool without_gil(Wait wait) {
   PyThreadState* state = PyEval_SaveThread();
   bool result = wait();
-  PyEval_RestoreThread(state);
+  parked_at_exit([&] { PyEval_RestoreThread(state); });
   return result;
 }
 

@@ -62,7 +62,11 @@ struct Plan {
     if (vm().full()) wait_for_room();
     Instruction instruction;
     instruction.program = program;
-    if (may_fail) instruction.site = nb::cast<std::string>(nb::handle(hooks.call_site)());
+    if (may_fail) {
+      nb::object site = nb::steal(parked_at_exit([] { return PyObject_CallNoArgs(hooks.call_site); }));
+      if (!site.is_valid()) throw nb::python_error();
+      instruction.site = nb::cast<std::string>(site);
+    }
     instruction.operands.resize(inputs.size() + outputs.size() + temporaries.size());
     instruction.accesses.reserve(inputs.size() + outputs.size());
     int64_t* operand = instruction.operands.data();

@@ -173,3 +173,19 @@ def test_ctrl_c_ends_every_kind_of_wait_and_loses_no_work():
         print(count < 10_000, x.item() - count in (0, 1))
     """
     assert output_of(source) == ["interrupted"] * 4 + ["True", "True"]
+
+
+def test_exit_while_a_daemon_thread_waits():
+    result = run_program("""
+        import threading
+        running = threading.Event()
+
+        def work():
+            while True:
+                (flow.ones(1 << 20) * 2)[flow.tensor([0])].sum().item()
+                running.set()
+
+        threading.Thread(target=work, daemon=True).start()
+        running.wait()
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
