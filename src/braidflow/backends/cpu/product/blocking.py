@@ -14,9 +14,14 @@ from braidflow.runtime.limits import usable_cores
 _TASK_PRODUCTS = 1 << 22
 # Rows over which packing a block of the right operand costs about 2%.
 _ROWS_PER_PACKING = 384
+# The packed block's part of the core's cache; the rest holds the other operand and the result as they stream by.
+_CACHE_SHARE = 0.3
+# Points summed between two visits to a tile of the result.
+_POINT_BLOCK = 256
+# A piece's result is written and read once more, which must stay small beside computing it.
+_SHORTEST_PIECE = 384
 
 _cores = functools.cache(usable_cores)
-TUNE: dict = {}
 
 
 class Blocking(NamedTuple):
@@ -37,7 +42,7 @@ def _wanted_tasks(products: int) -> int:
 
 
 def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: int, taps: int, run: int) -> Blocking:
-    room = int(target.cache_bytes * TUNE.get("room", 0.3)) // tile.dtype.itemsize
+    room = int(target.cache_bytes * _CACHE_SHARE) // tile.dtype.itemsize
     taps = max(taps, 1)
     depth = _even_block(run, room // (taps * tile.columns), tile.lanes)
     column_block = _even_block(columns, room // (taps * min(depth, run or 1)), tile.columns)
@@ -55,15 +60,14 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
 
 
 def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
-    room = int(target.cache_bytes * TUNE.get("troom", 0.25)) // tile.dtype.itemsize
-    depth = _even_block(points, TUNE.get("depth", 256), 1)
+    room = int(target.cache_bytes * _CACHE_SHARE) // tile.dtype.itemsize
+    depth = _even_block(points, _POINT_BLOCK, 1)
     column_block = _even_block(columns, room // depth, tile.columns)
-    row_block = _even_block(rows, TUNE.get("rows", 264), 2 * tile.rows)
+    row_block = _even_block(rows, _ROWS_PER_PACKING, tile.rows)
     tasks = batches * ceil_divide(rows, row_block) * ceil_divide(columns, column_block)
     wanted = _wanted_tasks(batches * rows * columns * points)
-    # A piece's result is written and read once more, which must stay small beside computing it.
-    pieces = max(1, min(ceil_divide(wanted, tasks), points // TUNE.get("piece", 384)))
+    pieces = max(1, min(ceil_divide(wanted, tasks), points // _SHORTEST_PIECE))
     if tasks * pieces < wanted:
-        row_block = _even_block(rows, max(row_block * tasks * pieces // wanted, 8 * tile.rows), 2 * tile.rows)
+        row_block = _even_block(rows, max(row_block * tasks * pieces // wanted, 8 * tile.rows), tile.rows)
     piece = ceil_divide(points, pieces)
-    return Blocking(row_block, column_block, _even_block(piece, TUNE.get("depth", 256), 1), piece)
+    return Blocking(row_block, column_block, _even_block(piece, _POINT_BLOCK, 1), piece)

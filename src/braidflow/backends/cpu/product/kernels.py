@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from braidflow.backends.cpu.product import packing
-from braidflow.backends.cpu.product.tile import Tile, by_height
+from braidflow.backends.cpu.product.tile import Lines, Reader, Tile, by_height
 from braidflow.backends.cpu.window import WindowWalker, clear
 from braidflow.core import dtypes
 from braidflow.kernel import Builder, Pointer, Value, kernel
-from braidflow.kernel.math import dot, maximum, minimum, select, unravel
+from braidflow.kernel.math import dot, maximum, minimum, unravel
+
+_BYTES_AHEAD = 96
 
 
 class _Task:
@@ -20,26 +22,20 @@ class _Task:
         rows, columns, self.run = builder.integers("extents", 3)
         row_block, column_block, self.depth_block = builder.integers("blocks", 3)
         self.pitch = builder.integer("pitch")
-        *batch, outer, inner = unravel(builder.task, grid := builder.integers("grid", batch_rank + 2))
-        rows_outermost = builder.integer("rows_outermost") > 0
-        column_index = select(rows_outermost, inner, outer)
-        self.first_row = select(rows_outermost, outer, inner) * row_block
-        self.first_column = column_index * column_block
+        grid = builder.integers("grid", batch_rank + 2)
+        *batch, column_index, row_index = unravel(builder.task, grid)
+        self.first_row, self.first_column = row_index * row_block, column_index * column_block
         self.rows = minimum(rows - self.first_row, row_block)
         self.columns = minimum(columns - self.first_column, column_block)
         self.batch = batch
         # Tasks with the same identity read the same block of the right operand.
-        self.identity = (
-            1 + column_index * grid[-1] * grid[-2] * builder.integer("batches") + builder.task // (grid[-1] * grid[-2])
-        )
+        self.identity = 1 + builder.task // grid[-1]
         self.operands = {
             name: builder.buffer(name, tile.dtype) + dot(batch, builder.integers(f"{name}_strides", batch_rank))
             for name in names
         }
         self.packed = builder.scratch(dtypes.int64)
-        zeros, table, self.panels, self.groups = (
-            builder.scratch(tile.dtype) + offset for offset in builder.integers("regions", 4)
-        )
+        zeros, table, self.panels = (builder.scratch(tile.dtype) + start for start in builder.integers("regions", 3))
         self.zeros, self.table = zeros, table.as_type(dtypes.int64)
         if window_rank:
             with builder.when(self.packed[0] == 0):
@@ -80,7 +76,7 @@ def product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int, tra
                     _prefetch_tile(tile, destination, sums.height)
                     for tap in builder.range(walker.tap_count):
                         lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
-                        sums.accumulate(depth, _reader(lines, 1), panel + tap * tap_size)
+                        sums.accumulate(depth, _row_reader(lines), panel + tap * tap_size)
                     bias = operands["bias"] + (task.first_column + column) if has_bias else None
                     sums.store(destination, task.rows - row, task.columns - column, start > 0, bias)
 
@@ -89,15 +85,15 @@ def product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int, tra
 def transposed_product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int) -> None:
     """result[row, (tap, c)] = the sum over the window's points k of left[k][row] * right[k, tap][c].
 
-    The last batch dimension cuts the points into pieces, each with a result of its own.
+    The last batch dimension cuts the points into pieces, each with a result of its own. The left
+    operand must step evenly from point to point.
     """
     task = _Task(builder, tile, window_rank, batch_rank, ["left", "right", "result"])
     points, piece, stride = builder.integer("points"), builder.integer("piece"), builder.integer("result_stride")
-    operands, (group_tiles, width) = task.operands, packing.group_shape(tile)
+    operands, left_stride = task.operands, builder.integer("left_stride")
     result = operands["result"] + (task.first_row * stride + task.first_column)
     first = task.batch[-1] * piece
     last = minimum(first + piece, points)
-    row_chunk = builder.integer("row_chunk")
     for start in builder.range(first, last, task.depth_block):
         depth = minimum(last - start, task.depth_block)
         panel_size = depth * tile.columns
@@ -116,34 +112,42 @@ def transposed_product(builder: Builder, tile: Tile, window_rank: int, batch_ran
                 task.columns,
             )
         task.packed[0] = task.identity
-        for chunk in builder.range(0, task.rows, row_chunk):
-            rows = minimum(task.rows - chunk, row_chunk)
-            packing.pack_left(builder, tile, task.groups, _shifted(task, 0, chunk), depth, rows)
-            for row in builder.range(0, rows, tile.rows):
-                group, member = divmod(row // tile.rows, group_tiles)
-                scalars = task.groups + (group * depth * width + member * tile.rows)
-                for column in builder.range(0, task.columns, tile.columns):
-                    destination = _lines(result + ((chunk + row) * stride + column), stride)
-                    for sums in by_height(builder, tile, rows - row):
-                        _prefetch_tile(tile, destination, sums.height)
-                        reader = _reader([scalars + index for index in range(sums.height)], width)
-                        sums.accumulate(depth, reader, task.panels + column // tile.columns * panel_size)
-                        sums.store(destination, rows - row, task.columns - column, start > first, None)
+        left += start * left_stride
+        for row in builder.range(0, task.rows, tile.rows):
+            lines = [left + minimum(row + index, task.rows - 1) for index in range(tile.rows)]
+            for column in builder.range(0, task.columns, tile.columns):
+                destination = _lines(result + (row * stride + column), stride)
+                for sums in by_height(builder, tile, task.rows - row):
+                    _prefetch_tile(tile, destination, sums.height)
+                    panel = task.panels + column // tile.columns * panel_size
+                    sums.accumulate(depth, _column_reader(lines, left_stride), panel)
+                    sums.store(destination, task.rows - row, task.columns - column, start > first, None)
 
 
-def _lines(start: Pointer, stride: Value) -> Any:
+def _lines(start: Pointer, stride: Value) -> Lines:
     return lambda index: start + index * stride
 
 
-def _shifted(task: _Task, row: Any, column: Value) -> Any:
+def _shifted(task: _Task, row: Value, column: Value) -> Lines:
     return lambda index: task.address(0, row + index) + column
 
 
-def _reader(lines: list[Pointer], step: int) -> Any:
-    return lambda row, k: lines[row][k * step]
+def _row_reader(lines: list[Pointer]) -> Reader:
+    return lambda row, k: lines[row][k]
 
 
-def _prefetch_tile(tile: Tile, destination: Any, height: int) -> None:
+def _column_reader(lines: list[Pointer], stride: Value) -> Reader:
+    """Reading in place beats packing, given that the next tiles' cache lines are asked for on the way."""
+
+    def read(row: int, k: Value) -> Value:
+        if row == 0:
+            (lines[0] + k * stride + _BYTES_AHEAD // lines[0].dtype.itemsize).prefetch(level=2)
+        return lines[row][k * stride]
+
+    return read
+
+
+def _prefetch_tile(tile: Tile, destination: Lines, height: int) -> None:
     """The result's lines arrive while the tile is computed."""
     for row in range(height):
         line = destination(row)

@@ -11,7 +11,6 @@ from braidflow.backends.cpu.elementwise import copy
 from braidflow.backends.cpu.operand import Operand
 from braidflow.backends.cpu.product import kernels
 from braidflow.backends.cpu.product.blocking import Blocking, block_product, block_transposed
-from braidflow.backends.cpu.product.packing import group_shape
 from braidflow.backends.cpu.product.tile import Tile, choose_tile
 from braidflow.backends.cpu.program import Program
 from braidflow.backends.cpu.reduction import reduce_elements
@@ -23,7 +22,6 @@ from braidflow.kernel.targets.processor import current_target
 
 # Multiply-adds that take about as long as touching one element does.
 _PRODUCTS_PER_WORK = 16
-_ROW_CHUNK_GROUPS = 22
 
 SUM_OF_PIECES = Reducer(lambda element: [(element, 0)], add_states)
 
@@ -47,13 +45,13 @@ def _launch(
     extents: tuple[int, int, int],
     blocking: Blocking,
     table_rows: int,
-    packed: tuple[int, int],
+    packed: int,
     **arguments: Any,
 ) -> None:
     rows, columns, run = extents
     itemsize = tile.dtype.itemsize
     pitch = round_up(table_rows + tile.rows, 8)
-    sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, *packed]
+    sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, packed]
     *regions, end = itertools.accumulate(round_up(size, 64 // itemsize) for size in sizes)
     grid = [ceil_divide(rows, blocking.rows), ceil_divide(columns, blocking.columns)]
     batches = math.prod(each.size for each in batch)
@@ -65,8 +63,6 @@ def _launch(
         blocks=blocking[:3],
         pitch=pitch,
         grid=[*(each.size for each in batch), *reversed(grid)],
-        rows_outermost=0,
-        batches=batches,
         regions=regions,
         **{f"{name}_strides": [getattr(each, name) for each in batch] for name in Batch._fields[1:]},
         **window.arguments(),
@@ -104,7 +100,7 @@ def multiply(
         (window.rows, columns, run),
         blocking,
         blocking.rows,
-        (taps * blocking.depth * blocking.columns, 0),
+        taps * blocking.depth * blocking.columns,
         left=left,
         right=right,
         result=result,
@@ -137,7 +133,6 @@ def multiply_transposed(
     pieces = ceil_divide(points, blocking.piece)
     written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), result.dtype)
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
-    group_tiles, width = group_shape(tile)
     program.work += batches * rows * round_up(columns, tile.columns) * points // _PRODUCTS_PER_WORK
     _launch(
         program,
@@ -148,14 +143,14 @@ def multiply_transposed(
         (rows, columns, columns // len(window.taps)),
         blocking,
         blocking.depth,
-        (blocking.depth * blocking.columns, blocking.depth * width * _ROW_CHUNK_GROUPS),
+        blocking.depth * blocking.columns,
         left=left,
         right=right,
         result=written,
         result_stride=written.strides[-2],
         points=points,
         piece=blocking.piece,
-        row_chunk=_ROW_CHUNK_GROUPS * group_tiles * tile.rows,
+        left_stride=next((step for step, count in zip(window.row_strides[::-1], window.counts[::-1]) if count > 1), 0),
     )
     if pieces > 1:
         reduce_elements(program, SUM_OF_PIECES, [whole], [written], [0])

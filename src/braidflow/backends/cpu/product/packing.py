@@ -7,10 +7,10 @@ from collections.abc import Callable
 from braidflow.backends.cpu.product.tile import Tile
 from braidflow.backends.cpu.transpose import load_block
 from braidflow.kernel import Builder, Pointer, Value
-from braidflow.kernel.math import maximum, minimum
+from braidflow.kernel.math import maximum, minimum, select
 
 # Rows copied together: few enough that the source is still read almost in order.
-_ROW_CHUNK = 8
+_ROW_CHUNK = 16
 
 
 def pack_rows(
@@ -75,7 +75,10 @@ def pack_runs(
     first_column: Value,
     columns: Value,
 ) -> None:
-    """From a source whose rows are taps laid end to end, each a contiguous run: `row(tap, k)` says where."""
+    """From a source whose rows are taps laid end to end, each a contiguous run: `row(tap, k)` says where.
+
+    Columns past the last are undefined.
+    """
     for chunk in builder.range(0, depth, _ROW_CHUNK):
         chunk_end = minimum(chunk + _ROW_CHUNK, depth)
         tap, place = (builder.variable(each) for each in divmod(first_column, run))
@@ -88,42 +91,18 @@ def pack_runs(
                     for offset in range(0, tile.columns, tile.lanes):
                         (panel + k * tile.columns + offset).store((source + offset).load(tile.lanes))
             with builder.when(~inside_run):
-                for part in builder.range(0, tile.columns, tile.lanes):
-                    # The vector is the union of the runs that cross it; they start at lane `shift`.
-                    width = maximum(minimum(columns - column - part, tile.lanes), 0)
+                for part in builder.range(0, minimum(tile.columns, columns - column), tile.lanes):
+                    # The vector is the sum of the runs that cross it, each of which starts at lane `shift`.
+                    width = minimum(columns - column - part, tile.lanes)
                     skipped, begin = divmod(place.value + part, run)
-                    for k in builder.range(chunk, chunk_end):
-                        bits = builder.variable(0, tile.dtype, tile.lanes)
-                        current = builder.variable(tap.value + skipped)
-                        for shift in builder.range(
-                            -begin, (width > 0).cast(width.dtype) * (width + begin) - begin, run
-                        ):
-                            mask = builder.first_lanes(minimum(shift + run, width), tile.lanes)
-                            mask &= ~builder.first_lanes(maximum(shift, 0), tile.lanes)
-                            bits.value += (row(current.value, k) + -shift).load(tile.lanes, mask)
-                            current.value += 1
-                        (panel + k * tile.columns + part).store(bits.value)
+                    current = builder.variable(tap.value + skipped)
+                    for shift in builder.range(-begin, width, run):
+                        mask = builder.first_lanes(minimum(shift + run, width), tile.lanes)
+                        mask &= ~builder.first_lanes(maximum(shift, 0), tile.lanes)
+                        for k in builder.range(chunk, chunk_end):
+                            vector = panel + (k * tile.columns + part)
+                            earlier = select(shift > 0, vector.load(tile.lanes), 0)
+                            vector.store(earlier + (row(current.value, k) + -shift).load(tile.lanes, mask))
+                        current.value += 1
             advance, place.value = divmod(place.value + tile.columns, run)
             tap.value += advance
-
-
-def group_shape(tile: Tile) -> tuple[int, int]:
-    """How many tiles' rows of a transposed left operand are packed in one vector, and that vector's width."""
-    width = max(tile.lanes, 8)
-    return width // tile.rows, width
-
-
-def pack_left(
-    builder: Builder, tile: Tile, groups: Pointer, row: Callable[[Value], Pointer], depth: Value, rows: Value
-) -> None:
-    """From a left operand whose rows lie side by side: `row(k)` is where they start at depth k."""
-    tiles, width = group_shape(tile)
-    step = tiles * tile.rows
-    unmasked = maximum(rows - width + step, 0) // step
-    for k in builder.range(depth):
-        source, line = row(k), groups + k * width
-        for group in builder.range(unmasked):
-            (line + group * (depth * width)).store((source + group * step).load(width))
-        for group in builder.range(unmasked, (rows + (step - 1)) // step):
-            mask = builder.first_lanes(rows - group * step, width)
-            (line + group * (depth * width)).store((source + group * step).load(width, mask))

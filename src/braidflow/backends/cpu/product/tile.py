@@ -14,6 +14,10 @@ from braidflow.kernel.targets.processor import Target
 # Each row needs a general register for its address.
 _MOST_ROWS = 8
 
+# Where a row of the result starts; and the left operand's value at (row, k).
+Lines = Callable[[int | Value], Pointer]
+Reader = Callable[[int, Value], Value]
+
 
 class Tile(NamedTuple):
     dtype: dtype
@@ -50,7 +54,7 @@ class Accumulators:
         self.builder, self.tile, self.height = builder, tile, height
         self.rows = [[builder.variable(0, tile.dtype, tile.lanes) for _ in range(tile.vectors)] for _ in range(height)]
 
-    def accumulate(self, depth: Value, left: Callable[[int, Value], Value], panel: Pointer) -> None:
+    def accumulate(self, depth: Value, left: Reader, panel: Pointer) -> None:
         """Adds `left(row, k)` times row k of the packed panel, for every k."""
         tile = self.tile
         for k in self.builder.range(depth):
@@ -64,7 +68,7 @@ class Accumulators:
 
     def store(
         self,
-        address: Callable[[int | Value], Pointer],
+        address: Lines,
         rows: Value,
         columns: Value,
         continues: Value,
