@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from peak import peak_gflops
 import braidflow as flow
 
 WARM_STEPS = 2
+# glibc gives large blocks back to the system, so PyTorch pays page faults at every step unless it is told not to.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 class Side:
@@ -58,6 +61,9 @@ def compare(network, batch, rounds, busy):
         for channels_last in (False, True):
             name = "PyTorch" + " channels_last" * channels_last + (f", threads={threads}" if busy else "")
             sides.append(Side(name, library_name="torch", channels_last=channels_last, threads=threads, **common))
+        environment = os.environ | KEEP_MEMORY
+        name = "PyTorch channels_last, kept memory" + (f", threads={threads}" if busy else "")
+        sides.append(Side(name, environment, library_name="torch", channels_last=True, threads=threads, **common))
     losses = [side.run(WARM_STEPS)["losses"] for side in sides]
     for side, own in zip(sides[1:], losses[1:]):
         np.testing.assert_allclose(losses[0], own, rtol=1e-2, err_msg=f"the losses differ from those of {side.name}")
@@ -81,14 +87,14 @@ def main():
     peak, flops = peak_gflops(), step_flops(flow, options.network)
     print(f"{options.network}: {flops / 1e9:.1f} GFLOP an image; FMA peak {peak:.0f} GFLOP/s")
     print(
-        f"{'batch':>5}  {'':34}{'median ms':>10}{'range':>13}{'ratio':>7}{'of peak':>9}{'peak MiB':>10}{'2nd loss':>10}"
+        f"{'batch':>5}  {'':46}{'median ms':>10}{'range':>13}{'ratio':>7}{'of peak':>9}{'peak MiB':>10}{'2nd loss':>10}"
     )
     for batch in options.batches:
         sides, losses = compare(options.network, batch, options.rounds, options.busy)
         for side, own in zip(sides, losses):
             spread = f"{min(side.seconds) * 1e3:.0f}-{max(side.seconds) * 1e3:.0f}"
             print(
-                f"{batch:5}  {side.name:34}{side.median * 1e3:10.1f}{spread:>13}{side.median / sides[0].median:6.2f}x"
+                f"{batch:5}  {side.name:46}{side.median * 1e3:10.1f}{spread:>13}{side.median / sides[0].median:6.2f}x"
                 f"{flops * batch / side.median / peak / 1e9:9.0%}{side.report['peak'] / 2**20:10.0f}{own[-1]:10.4f}"
             )
         print(f"{'':7}layout restores in braidflow: {sides[0].report['restores']}", flush=True)
