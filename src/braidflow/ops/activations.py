@@ -15,6 +15,7 @@ from braidflow.ops.families import elementwise, floating, numeric, require_tenso
 from braidflow.ops.fused import activation, derivative, fused
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.dispatch import apply_to_gradient
 
 RELU_BACKWARD: Op = elementwise(
     "relu_backward",
@@ -27,7 +28,7 @@ RELU_BACKWARD: Op = elementwise(
 _relu = unary(
     "relu",
     lambda x: math.select(x < 0, 0, x),
-    lambda grad, result: apply(RELU_BACKWARD, (grad, result)),
+    lambda grads, result: apply_to_gradient(RELU_BACKWARD, grads, result),
     lambda x: np.where(x < 0, 0, x),
     numeric,
 )

@@ -127,7 +127,8 @@ def _transposed_reference(
     image = _padded(np.zeros((len(input), weight.shape[1] * form.groups, *size)), form)
     for tap, pixels in _taps(weight.shape[2:], input.shape[2:], form):
         image[pixels] += np.einsum("ngo...,goi->ngi...", _grouped(input, 1, form), _grouped(weight, 0, form)[tap])
-    return _ungrouped(image[(..., *(slice(pad, pad + own) for pad, own in zip(form.padding, size)))], bias)
+    inside: Any = (..., *(slice(pad, pad + own) for pad, own in zip(form.padding, size)))
+    return _ungrouped(image[inside], bias)
 
 
 def _weight_reference(incoming: np.ndarray, input: np.ndarray, form: Convolution, size: Shape) -> np.ndarray:

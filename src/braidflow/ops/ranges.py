@@ -14,6 +14,7 @@ from braidflow.core.op import Op
 from braidflow.ops.creation import filled, new_layout
 from braidflow.ops.families import meta_of
 from braidflow.ops.registration import public
+from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply
 
 ARANGE = Op(
@@ -43,10 +44,12 @@ def arange(
     step: Any = 1,
     *,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
+    check_strided("arange", layout)
     start, end, step = bounds = [_number(each) for each in ((0, start, step) if end is None else (start, end, step))]
     natural = result_type(*map(meta_of, (0, *bounds)))
     element = natural if dtype is None else dtypes.checked(dtype)
@@ -69,10 +72,12 @@ def linspace(
     steps: int,
     *,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
+    check_strided("linspace", layout)
     steps = operator.index(steps)
     if steps < 0:
         raise RuntimeError(f"linspace: number of steps must be non-negative, but got {steps}")
@@ -90,10 +95,12 @@ def logspace(
     base: float = 10.0,
     *,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
+    check_strided("logspace", layout)
     powers = base ** linspace(start, end, steps, dtype=dtypes.float64, device=device)
     return powers.to(dtype or dtypes.get_default_dtype()).requires_grad_(requires_grad)
 
@@ -104,10 +111,12 @@ def eye(
     m: int | None = None,
     *,
     dtype: dtypes.dtype | None = None,
+    layout: Any = None,
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
+    check_strided("eye", layout)
     result = filled("eye", new_layout((n, n if m is None else m), dtype, device), 0)
     result.diagonal().fill_(1)
     return result.requires_grad_(requires_grad)

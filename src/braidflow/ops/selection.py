@@ -63,7 +63,10 @@ def _read_labels(input: TensorMeta, *arguments: Any) -> str:
     shape = _selection(input, indices, addressing)
     result = letters(len(shape))
     walked = addressing.walked_strides(range(1, input.ndim + 1), len(shape))
-    by_dim = {dim - 1: label for dim, label, size in zip(walked, result, shape) if dim and input.shape[dim - 1] == size}
+    # Where only part of an input dimension is walked, pieces of the input and of the result would not line up.
+    pieces = zip(walked, result, shape)
+    result = "".join("_" if dim and input.shape[dim - 1] != size else label for dim, label, size in pieces)
+    by_dim = {dim - 1: label for dim, label in zip(walked, result) if dim}
     terms = ["".join(by_dim.get(dim, "_") for dim in range(input.ndim))]
     for index in indices:
         first = len(shape) - len(addressing.aligned(index.shape, input.ndim, 1))

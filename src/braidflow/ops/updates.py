@@ -7,7 +7,8 @@ from typing import Any
 
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
-from braidflow.tensor import Tensor, apply
+from braidflow.core.strides import order_of
+from braidflow.tensor import Tensor, apply, layouts
 
 
 def _infer(*arguments: Any) -> list[TensorMeta]:
@@ -45,5 +46,10 @@ def fused_update(
         for row in rows:
             fused_update(rule, [row], numbers, constants)
     elif rows:
+        for row in rows:
+            # State loaded before a convolution first rearranged its weight would otherwise be copied at every step.
+            for state in row[2:] if row[0]._layout.private else ():
+                if state._layout is not row[0]._layout:
+                    layouts.rearrange(state, order_of(row[0]._layout.physical))
         inputs = (*[tensor for row in rows for tensor in row], *map(float, numbers))
         apply(FUSED_UPDATE, inputs, (rule, constants, len(rows[0]), len(rows)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from braidflow._native import Handle, may_require_grad
+from braidflow._native import Handle, is_disposable, may_require_grad
 from braidflow.core import strides as stride_rules
 from braidflow.core.op import REGISTRY, Op
 from braidflow.tensor import history, memory
@@ -51,6 +51,14 @@ def _record(op: Op, inputs: Inputs, attributes: Inputs) -> Any:
     if node.recipe.rules:
         node.attach(result if type(result) is tuple else (result,))
     return result
+
+
+def apply_to_gradient(op: Op, grads: list[Tensor], other: Tensor) -> Tensor:
+    """An elementwise op of `grads[0]` and `other`. It reuses the gradient's memory if nobody else holds it."""
+    if state.grad_enabled or grads[0]._layout is not other._layout or not is_disposable(grads, 0):
+        return apply(op, (grads[0], other))
+    execute_into(op, grads[0], (grads[0], other))
+    return grads[0]
 
 
 def apply_into(op: Op, destination: Tensor, inputs: Inputs, attributes: Inputs = ()) -> Tensor:
