@@ -1,5 +1,6 @@
 """Times the fixed costs: a tiny op, the import, and the first step from an empty kernel cache."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -7,6 +8,8 @@ import sys
 import tempfile
 
 from resnet50 import Side
+
+import braidflow
 
 ROUNDS = 7
 ADD = """
@@ -40,6 +43,8 @@ def first_steps():
 
 
 if __name__ == "__main__":
+    # pip compiles PyTorch's bytecode when it installs it, but not an editable install's.
+    compileall.compile_dir(braidflow.__path__[0], quiet=1)
     compare("Adding two 4-element tensors", ADD, "us")
     compare("Import", IMPORT, "ms")
     first_steps()

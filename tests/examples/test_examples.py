@@ -25,3 +25,9 @@ def test_fashion_mnist_names_a_missing_file(tmp_path, capsys):
 @pytest.mark.parametrize(("flag", "expected"), [("--version", flow.__version__), ("--help", "BRAIDFLOW_CACHE_DIR")])
 def test_command(flag, expected):
     assert expected in subprocess.check_output([sys.executable, "-m", "braidflow", flag], text=True)
+
+
+def test_importing_leaves_the_slow_modules_alone():
+    slow = {"ml_dtypes", "llvmlite", "multiprocessing", "safetensors", "tqdm", "torch"}
+    program = "import sys, braidflow; print(*sys.modules)"
+    assert not slow & set(subprocess.check_output([sys.executable, "-c", program], text=True).split())

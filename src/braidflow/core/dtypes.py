@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import builtins
 import enum
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -17,23 +17,25 @@ class Category(enum.IntEnum):
 
 
 BY_NAME: dict[str, dtype] = {}
-_BY_NUMPY: dict[np.dtype, dtype] = {}
 
 
 class dtype:
     """The type of a tensor's elements. There is one object for each, so compare with `is` or `==`."""
 
-    __slots__ = ("name", "numpy", "itemsize", "category", "is_floating_point", "is_signed")
     is_complex = False
 
-    def __init__(self, scalar_type: Any, category: Category) -> None:
-        self.numpy: np.dtype = np.dtype(scalar_type)
-        self.name: str = self.numpy.name
-        self.itemsize: int = self.numpy.itemsize
-        self.category = category
+    def __init__(self, name: str, itemsize: int, category: Category) -> None:
+        self.name, self.itemsize, self.category = name, itemsize, category
         self.is_floating_point = category is Category.FLOAT
-        self.is_signed = self.numpy.kind not in "bu"
-        BY_NAME[self.name] = _BY_NUMPY[self.numpy] = self
+        self.is_signed = category is not Category.BOOL and not name.startswith("u")
+        BY_NAME[name] = self
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype:
+        if self is bfloat16:
+            # It teaches NumPy the name, and takes longer to import than all the rest of braidflow.
+            import ml_dtypes  # noqa: F401
+        return np.dtype(self.name)
 
     def __repr__(self) -> str:
         return f"braidflow.{self.name}"
@@ -42,19 +44,19 @@ class dtype:
         return self.name
 
 
-bool = dtype(np.bool_, Category.BOOL)
-uint8 = dtype(np.uint8, Category.INTEGER)
-uint16 = dtype(np.uint16, Category.INTEGER)
-uint32 = dtype(np.uint32, Category.INTEGER)
-uint64 = dtype(np.uint64, Category.INTEGER)
-int8 = dtype(np.int8, Category.INTEGER)
-int16 = dtype(np.int16, Category.INTEGER)
-int32 = dtype(np.int32, Category.INTEGER)
-int64 = dtype(np.int64, Category.INTEGER)
-float16 = dtype(np.float16, Category.FLOAT)
-bfloat16 = dtype(ml_dtypes.bfloat16, Category.FLOAT)
-float32 = dtype(np.float32, Category.FLOAT)
-float64 = dtype(np.float64, Category.FLOAT)
+bool = dtype("bool", 1, Category.BOOL)
+uint8 = dtype("uint8", 1, Category.INTEGER)
+uint16 = dtype("uint16", 2, Category.INTEGER)
+uint32 = dtype("uint32", 4, Category.INTEGER)
+uint64 = dtype("uint64", 8, Category.INTEGER)
+int8 = dtype("int8", 1, Category.INTEGER)
+int16 = dtype("int16", 2, Category.INTEGER)
+int32 = dtype("int32", 4, Category.INTEGER)
+int64 = dtype("int64", 8, Category.INTEGER)
+float16 = dtype("float16", 2, Category.FLOAT)
+bfloat16 = dtype("bfloat16", 2, Category.FLOAT)
+float32 = dtype("float32", 4, Category.FLOAT)
+float64 = dtype("float64", 8, Category.FLOAT)
 
 _default = float32
 
@@ -70,10 +72,11 @@ def replace_default(new: dtype) -> None:
     _default = new
 
 
+@functools.lru_cache(maxsize=64)
 def from_numpy(numpy_dtype: np.dtype) -> dtype:
-    if numpy_dtype not in _BY_NUMPY:
+    if numpy_dtype.name not in BY_NAME or not numpy_dtype.isnative:
         raise TypeError(f"can't convert an array of type {numpy_dtype}; the supported types are {', '.join(BY_NAME)}")
-    return _BY_NUMPY[numpy_dtype]
+    return BY_NAME[numpy_dtype.name]
 
 
 def checked(value: Any) -> dtype:
@@ -96,7 +99,7 @@ def promote_types(first: dtype, second: dtype) -> dtype:
         return float64 if float64 in (first, second) else float32
     if {first, second} & {uint16, uint32, uint64}:
         raise RuntimeError(f"promotion of {first} with {second} is not supported; convert one with .to() first")
-    return _BY_NUMPY[np.promote_types(first.numpy, second.numpy)]
+    return from_numpy(np.promote_types(first.numpy, second.numpy))
 
 
 def can_cast(from_: dtype, to: dtype) -> builtins.bool:
@@ -113,3 +116,12 @@ def value_range(of: dtype) -> tuple[Any, Any]:
     if of.is_floating_point:
         return -np.inf, np.inf
     return (False, True) if of is bool else (np.iinfo(of.numpy).min, np.iinfo(of.numpy).max)
+
+
+def float_limits(of: dtype) -> Any:
+    """NumPy's `finfo`, which by itself does not know bfloat16."""
+    if of is not bfloat16:
+        return np.finfo(of.numpy)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(of.numpy)

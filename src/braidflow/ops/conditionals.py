@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from braidflow.core import dtypes
@@ -94,7 +93,7 @@ def _check_number(name: str, value: Any, dtype: dtypes.dtype) -> None:
     if (
         dtype.is_floating_point
         and dtype.itemsize == 2
-        and float(ml_dtypes.finfo(dtype.numpy).max) < abs(value) < np.inf
+        and float(dtypes.float_limits(dtype).max) < abs(value) < np.inf
     ):
         raise RuntimeError(f"{name}: value {value} cannot be converted to type {dtype.name} without overflow")
 
@@ -237,7 +236,7 @@ NAN_TO_NUM = elementwise(
 
 def _replacements(input: Tensor, *given: float | None) -> tuple[Any, ...]:
     dtype = require_tensor("nan_to_num", input).dtype
-    largest = float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_floating_point else 0.0
+    largest = float(dtypes.float_limits(dtype).max) if dtype.is_floating_point else 0.0
     return input, *(default if own is None else own for own, default in zip(given, (0.0, largest, -largest)))
 
 

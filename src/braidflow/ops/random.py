@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from braidflow.core import dtypes, shapes
@@ -76,7 +75,7 @@ def uniform_parameters(low: float, high: float, element: dtypes.dtype) -> tuple[
     floating("uniform_", element)
     if not low <= high:
         raise RuntimeError(f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
-    if max(-low, high, high - low) > float(ml_dtypes.finfo(element.numpy).max):
+    if max(-low, high, high - low) > float(dtypes.float_limits(element).max):
         raise RuntimeError(f"uniform_: the bounds {low} and {high}, and their distance, must fit in {element}")
     first, last, downward = np.array([low, high, -np.inf], element.numpy)
     return float(low), float(high - low), float(max(first, np.nextafter(last, downward)))
@@ -90,7 +89,7 @@ def _normal_parameters(mean: float, std: float) -> tuple[float, float]:
 def _integer_parameters(name: str, low: int, high: int | None, element: dtypes.dtype) -> tuple[int, int]:
     """Without `high`, the range reaches as far as the dtype holds every integer."""
     if element.is_floating_point:
-        limits = ml_dtypes.finfo(element.numpy)
+        limits = dtypes.float_limits(element)
         highest, default = min(int(limits.max), 2**63 - 1), 2 ** (limits.nmant + 1)
         lowest = -highest - 1
     else:

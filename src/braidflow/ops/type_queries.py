@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 
 from braidflow.core import dtypes
 from braidflow.core.op import REGISTRY
@@ -65,7 +64,7 @@ class finfo(_Limits):
         dtype = dtypes.get_default_dtype() if type is None else dtypes.checked(type)
         if not dtype.is_floating_point:
             raise TypeError(f"finfo() requires a floating point type; use iinfo for {dtype}")
-        limits = ml_dtypes.finfo(dtype.numpy)
+        limits = dtypes.float_limits(dtype)
         self.dtype, self.bits = dtype.name, 8 * dtype.itemsize
         self.min, self.max, self.eps = float(limits.min), float(limits.max), float(limits.eps)
         self.tiny = self.smallest_normal = float(limits.smallest_normal)
