@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-
 from braidflow.core import dtypes
 from braidflow.core.op import REGISTRY
 from braidflow.ops.registration import export, public
