@@ -35,20 +35,20 @@ char* map_pages(size_t size) {
   return data;
 }
 
-Block Allocator::allocate(size_t bytes, uint64_t finished) {
+Block Allocator::allocate(size_t bytes, uint64_t finished, bool insist) {
   if (bytes > limit || bytes > SIZE_MAX / 2) return {};
   size_t size = block_size(bytes);
   if (allocated + size > limit) return {};
-  Block block = size <= kLargestSmall ? allocate_small(size, finished) : allocate_large(size, finished);
+  Block block = size <= kLargestSmall ? allocate_small(size, finished, insist) : allocate_large(size, finished, insist);
   if (block.data) peak = std::max(peak, allocated += size);
   return block;
 }
 
-Block Allocator::allocate_small(size_t size, uint64_t finished) {
+Block Allocator::allocate_small(size_t size, uint64_t finished, bool insist) {
   auto& blocks = small_blocks_[size];
   for (size_t depth = 1; depth <= std::min(blocks.size(), kIdleSearchDepth); ++depth) {
     auto candidate = blocks.end() - depth;
-    if (candidate->last_use > finished && depth < kIdleSearchDepth) continue;
+    if (candidate->last_use > finished && (insist || depth < kIdleSearchDepth)) continue;
     Block block = *candidate;
     blocks.erase(candidate);
     return block;
@@ -58,11 +58,11 @@ Block Allocator::allocate_small(size_t size, uint64_t finished) {
   return {data, size, 0};
 }
 
-Block Allocator::allocate_large(size_t size, uint64_t finished) {
+Block Allocator::allocate_large(size_t size, uint64_t finished, bool insist) {
   auto fit = ranges_by_size_.lower_bound({size, nullptr});
   auto idle = std::find_if(fit, ranges_by_size_.end(),
                            [&](auto& entry) { return ranges_[entry.second].last_use <= finished; });
-  if (idle != ranges_by_size_.end()) fit = idle;
+  if (insist || idle != ranges_by_size_.end()) fit = idle;
   char* data;
   Range range;
   if (fit != ranges_by_size_.end()) {

@@ -24,9 +24,12 @@ char* map_pages(size_t size);
 class Allocator {
  public:
   size_t limit = SIZE_MAX, allocated = 0, reserved = 0, peak = 0;
+  // For tests of recovery: the request that counts this down to zero is refused.
+  int64_t failure_countdown = 0;
 
-  // Prefers a block last used no later than `finished`. The data is null when the budget or the system refuses.
-  Block allocate(size_t bytes, uint64_t finished = UINT64_MAX);
+  // Prefers a block last used no later than `finished`, or with `insist` takes no other. The data is null when the
+  // budget or the system refuses.
+  Block allocate(size_t bytes, uint64_t finished = UINT64_MAX, bool insist = false);
   void release(Block block);
   // Returns cached memory to the system. No instruction may be in flight.
   void trim();
@@ -36,8 +39,8 @@ class Allocator {
     size_t size;
     uint64_t last_use;
   };
-  Block allocate_small(size_t size, uint64_t finished);
-  Block allocate_large(size_t size, uint64_t finished);
+  Block allocate_small(size_t size, uint64_t finished, bool insist);
+  Block allocate_large(size_t size, uint64_t finished, bool insist);
   void add_range(char* data, Range range);
   Range take_range(char* data);
 

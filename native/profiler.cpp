@@ -1,34 +1,64 @@
 #include "profiler.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <mutex>
 #include <utility>
+
+// Where gdb stops, with the range's name as the first argument. They are exported, so stripping keeps them; their
+// bodies differ, so the linker cannot merge them.
+#define STOPPING_POINT(role, number)                                                                        \
+  __attribute__((noinline, used, visibility("default"))) void braidflow_odb_##role(const char* name) { \
+    asm volatile("" : : "r"(name), "r"(number) : "memory");                                                 \
+  }
+
+extern "C" {
+__attribute__((visibility("default"))) volatile int braidflow_odb_armed = 0;
+STOPPING_POINT(normal, 1)
+STOPPING_POINT(scheduler, 2)
+STOPPING_POINT(worker, 3)
+}
 
 namespace braidflow::profiler {
 namespace {
 
 std::mutex mutex;
 auto& ranges = *new std::vector<Range>;
-thread_local std::vector<std::pair<std::string, int64_t>> open_ranges;
+thread_local std::vector<Range> open_ranges;
 
 int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+void begin(Range range) {
+  static constexpr void (*kStoppingPoints[])(const char*) = {braidflow_odb_normal, braidflow_odb_scheduler,
+                                                             braidflow_odb_worker};
+  if (braidflow_odb_armed) kStoppingPoints[role](range.name.c_str());
+  range.start = now();
+  open_ranges.push_back(std::move(range));
+}
+
 }  // namespace
 
-void push(const std::string& name) { open_ranges.emplace_back(name, now()); }
+void push(const std::string& name) { begin({name, kUser, nullptr, 0, kNoSite}); }
+
+void push(Kind kind, const Instruction& instruction) {
+  begin({instruction.program->name, kind, instruction.program, instruction.sequence, instruction.site});
+}
 
 bool pop() {
   if (open_ranges.empty()) return false;
-  auto [name, start] = std::move(open_ranges.back());
+  Range range = std::move(open_ranges.back());
   open_ranges.pop_back();
   if (enabled) {
-    int64_t end = now();
+    range.end = now();
     char thread[16];
     pthread_getname_np(pthread_self(), thread, sizeof thread);
+    range.thread = thread;
+    range.thread_id = syscall(SYS_gettid);
     std::lock_guard lock(mutex);
-    ranges.emplace_back(std::move(name), thread, start, end);
+    ranges.push_back(std::move(range));
   }
   return true;
 }

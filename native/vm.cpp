@@ -1,6 +1,7 @@
 #include "vm.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "profiler.h"
 #include "threads.h"
@@ -24,6 +25,15 @@ bool spoils(const Usage& usage, uint64_t sequence) {
 
 }  // namespace
 
+bool Vm::may_run_inline(const Program& program) const {
+  return program.tiny && done_[kCompute] == submitted_[kCompute] && !paused() && breakpoints_.empty() && !watching_ &&
+         !braidflow_odb_armed;
+}
+
+bool Vm::runs_unobserved(const Program& program) const {
+  return may_run_inline(program) && reached(submitted_) && !profiler::enabled;
+}
+
 uint64_t Vm::submit(Instruction&& instruction) {
   Stream stream = instruction.stream;
   uint64_t sequence = instruction.sequence = ++sequence_;
@@ -34,71 +44,122 @@ uint64_t Vm::submit(Instruction&& instruction) {
     usage->used[stream] = sequence;
     if (mode != Mode::kRead) usage->written[stream] = sequence;
   }
-  bool idle = done_[stream] == submitted_[stream] && reached(instruction.needs);
+  bool at_once = may_run_inline(*instruction.program) && reached(instruction.needs);
   submitted_[stream] = sequence;
-  if (idle && instruction.program->tiny) {
+  if (at_once) {
     execute(instruction);
     done_[stream].store(sequence, std::memory_order_release);
     return sequence;
   }
-  if (!started_) {
-    start_thread("flow-scheduler", [this] { schedule(); });
-    start_thread("flow-worker", [this] { work(); });
-    started_ = true;
-  }
+  start_threads();
   ++queued_;
   queued_bytes_ += instruction.bytes;
-  std::unique_lock lock(mutex_);
-  pending_[stream].push_back(std::move(instruction));
-  bool hungry = ready_[stream].size() < kLowWater;
-  lock.unlock();
-  if (hungry) scheduler_wakeup_.notify_one();
+  bool hungry;
+  {
+    profiler::Scope range(profiler::kSubmit, instruction);
+    std::lock_guard lock(mutex_);
+    pending_[stream].push_back(std::move(instruction));
+    hungry = ready_[stream].size() < kLowWater;
+  }
+  if (hungry) advance();
   return sequence;
 }
 
-bool Vm::releasable(Stream stream) const { return !pending_[stream].empty() && reached(pending_[stream].front().needs); }
+void Vm::start_threads() {
+  if (started_ || executor == Executor::kCaller) return;
+  started_ = true;
+  start_thread("flow-scheduler", [this] { schedule(); });
+  if (executor != Executor::kWorker) return;
+  start_thread("flow-worker", [this] {
+    profiler::role = profiler::kWorker;
+    for (;;) {
+      take(kCompute);
+      execute(*running_[kCompute]);
+      std::lock_guard lock(mutex_);
+      retire(kCompute);
+    }
+  });
+}
+
+// Sets moving whatever can move.
+void Vm::advance() {
+  if (executor != Executor::kCaller) return scheduler_wakeup_.notify_one();
+  std::unique_lock lock(mutex_);
+  do release();
+  while (run_one(lock));
+}
 
 void Vm::schedule() {
+  profiler::role = profiler::kScheduler;
+  bool computes = executor == Executor::kScheduler;
+  auto has_work = [&] { return releasable(kCompute) || releasable(kHost) || (computes && startable(kCompute)); };
   std::unique_lock lock(mutex_);
   for (;;) {
-    scheduler_wakeup_.wait(lock, [&] { return releasable(kCompute) || releasable(kHost); });
-    for (Stream stream : {kCompute, kHost}) {
-      if (!releasable(stream)) continue;
-      for (; releasable(stream); pending_[stream].pop_front())
-        ready_[stream].push_back(std::move(pending_[stream].front()));
-      ready_count_[stream] = ready_[stream].size();
-      stream_wakeup_[stream].notify_one();
+    if (computes && !has_work()) {
+      lock.unlock();
+      spin_until([&] { return queued_ > 0; });
+      lock.lock();
     }
+    scheduler_wakeup_.wait(lock, has_work);
+    release();
+    if (computes) run_one(lock);
   }
 }
 
-Instruction Vm::take(Stream stream) {
-  auto available = [&] { return ready_count_[stream] > 0; };
-  std::unique_lock lock(mutex_);
-  // With instructions pending, spinning would only keep a core from the scheduler.
-  if (!available() && pending_[stream].empty()) {
-    lock.unlock();
-    spin_until(available);
-    lock.lock();
+bool Vm::releasable(Stream stream) const {
+  auto& queue = pending_[stream];
+  return !queue.empty() && queue.front().sequence <= limits_[kSchedulerGate] && reached(queue.front().needs);
+}
+
+void Vm::release() {
+  for (Stream stream : {kCompute, kHost}) {
+    if (!releasable(stream)) continue;
+    for (; releasable(stream); pending_[stream].pop_front()) {
+      profiler::Scope range(profiler::kSchedule, pending_[stream].front());
+      ready_[stream].push_back(std::move(pending_[stream].front()));
+    }
+    ready_count_[stream] = ready_[stream].size();
+    stream_wakeup_[stream].notify_one();
+    if (rest_awaited_) progress_.notify_all();
   }
-  stream_wakeup_[stream].wait(lock, available);
-  Instruction instruction = std::move(ready_[stream].front());
+}
+
+bool Vm::startable(Stream stream) {
+  auto& queue = ready_[stream];
+  return !queue.empty() && queue.front().sequence <= limits_[kWorkerGate] && !stops_before(queue.front());
+}
+
+void Vm::begin(Stream stream) {
+  running_[stream] = std::move(ready_[stream].front());
   ready_[stream].pop_front();
   if (--ready_count_[stream] < kLowWater && releasable(stream)) scheduler_wakeup_.notify_one();
-  return instruction;
 }
 
-void Vm::work() {
-  for (;;) {
-    Instruction instruction = take(kCompute);
-    execute(instruction);
-    retire(instruction);
+void Vm::take(Stream stream) {
+  std::unique_lock lock(mutex_);
+  // With instructions pending, spinning would only keep a core from the scheduler.
+  if (ready_[stream].empty() && pending_[stream].empty()) {
+    lock.unlock();
+    spin_until([&] { return ready_count_[stream] > 0; });
+    lock.lock();
   }
+  stream_wakeup_[stream].wait(lock, [&] { return startable(stream); });
+  begin(stream);
+}
+
+bool Vm::run_one(std::unique_lock<std::mutex>& lock) {
+  if (!startable(kCompute)) return false;
+  begin(kCompute);
+  lock.unlock();
+  execute(*running_[kCompute]);
+  lock.lock();
+  retire(kCompute);
+  return true;
 }
 
 void Vm::execute(Instruction& instruction) {
   const Program& program = *instruction.program;
-  profiler::Scope range(program.name);
+  profiler::Scope range(profiler::kRun, instruction);
   std::shared_ptr<Fault> fault = inherited_fault(instruction);
   thread_local std::vector<int64_t> arguments;
   for (auto step = program.steps.begin(); !fault && step != program.steps.end(); ++step) {
@@ -107,6 +168,10 @@ void Vm::execute(Instruction& instruction) {
     Outcome outcome = pool().run(step->kernel, arguments.data(), step->tasks, step->scratch);
     if (outcome.status == Outcome::kDone) continue;
     bool check = outcome.status == Outcome::kCheckFailed;
+    if (check && step->fault_kind == kWatchKind) {
+      stop_after(instruction, step->fault_message);
+      continue;
+    }
     fault.reset(new Fault{program.name, check ? step->fault_kind : "scratch", step->fault_message, instruction.site,
                           outcome.report[0], outcome.report[1]});
     remember(fault);
@@ -139,16 +204,16 @@ void Vm::remember(const std::shared_ptr<Fault>& fault) {
   if (unseen_faults_.size() < kMostUnseenFaults) unseen_faults_.push_back(fault);
 }
 
-void Vm::retire(const Instruction& instruction) {
-  Stream stream = instruction.stream;
-  std::lock_guard lock(mutex_);
+void Vm::retire(Stream stream) {
+  uint64_t sequence = running_[stream]->sequence;
   --queued_;
-  queued_bytes_ -= instruction.bytes;
-  done_[stream] = instruction.sequence;
+  queued_bytes_ -= running_[stream]->bytes;
+  running_[stream].reset();
+  done_[stream] = sequence;
   bool room = room_awaited_ && queued_ <= kMostQueued / 2 && queued_bytes_ <= kMostQueuedBytes / 2;
-  if (room || instruction.sequence >= awaited_[stream]) {
+  if (room || rest_awaited_ || sequence >= awaited_[stream]) {
     awaited_[stream] = UINT64_MAX;
-    room_awaited_ = false;
+    room_awaited_ = rest_awaited_ = false;
     progress_.notify_all();
   }
   if (releasable(stream == kCompute ? kHost : kCompute)) scheduler_wakeup_.notify_one();
@@ -156,20 +221,45 @@ void Vm::retire(const Instruction& instruction) {
 
 bool Vm::wait_briefly(const Clock& clock) {
   std::unique_lock lock(mutex_);
-  return progress_.wait_for(lock, kMoment, [&] {
+  progress_.wait_for(lock, kMoment, [&] {
     for (Stream stream : {kCompute, kHost})
       if (done_[stream] < clock[stream]) awaited_[stream] = std::min(awaited_[stream], clock[stream]);
-    return reached(clock);
+    return reached(clock) || is_stuck(std::max(clock[kCompute], clock[kHost]));
   });
+  return reached(clock);
 }
 
 bool Vm::full() const { return queued_ >= kMostQueued || queued_bytes_ >= kMostQueuedBytes; }
 
 bool Vm::wait_briefly_for_room() {
   std::unique_lock lock(mutex_);
-  return progress_.wait_for(lock, kMoment, [&] {
+  progress_.wait_for(lock, kMoment, [&] {
     room_awaited_ |= full();
-    return !full();
+    return !full() || is_stuck(kOpen);
+  });
+  return !full();
+}
+
+bool Vm::at_rest() {
+  for (Stream stream : {kCompute, kHost})
+    if (running_[stream] || releasable(stream) || startable(stream)) return false;
+  return true;
+}
+
+bool Vm::comes_to_rest() {
+  std::unique_lock lock(mutex_);
+  if (at_rest()) return true;
+  lock.unlock();
+  // A stream that is held with instructions ready would never ask the scheduler for the rest.
+  advance();
+  return false;
+}
+
+bool Vm::wait_briefly_for_rest() {
+  std::unique_lock lock(mutex_);
+  return progress_.wait_for(lock, kMoment, [&] {
+    rest_awaited_ = true;
+    return at_rest();
   });
 }
 
@@ -192,36 +282,50 @@ std::shared_ptr<Fault> Vm::claim_unseen_fault() {
 }
 
 bool Vm::begin_host() {
-  host_instruction_ = take(kHost);
-  host_fault_ = inherited_fault(host_instruction_);
-  profiler::push(host_instruction_.program->name);
+  profiler::role = profiler::kWorker;
+  take(kHost);
+  host_fault_ = inherited_fault(*running_[kHost]);
+  profiler::push(profiler::kRun, *running_[kHost]);
   return !host_fault_;
 }
 
 void Vm::end_host(std::shared_ptr<Fault> fault) {
   profiler::pop();
+  const Instruction& instruction = *running_[kHost];
   if (fault) {
-    fault->op = host_instruction_.program->name;
-    fault->site = host_instruction_.site;
+    fault->op = instruction.program->name;
+    fault->site = instruction.site;
     remember(fault);
   }
-  settle(host_instruction_, fault ? fault : host_fault_);
-  retire(host_instruction_);
+  settle(instruction, fault ? fault : host_fault_);
+  {
+    std::lock_guard lock(mutex_);
+    retire(kHost);
+  }
+  advance();
 }
 
-Vm* Vm::successor() const {
-  Vm* next = new Vm;
-  next->sequence_ = sequence_;
-  next->submitted_ = submitted_;
-  for (Stream stream : {kCompute, kHost}) next->done_[stream] = submitted_[stream];
-  return next;
+void Vm::resume_in(Vm& next) {
+  next.sequence_ = sequence_;
+  next.submitted_ = submitted_;
+  next.queued_ = queued_.load();
+  next.queued_bytes_ = queued_bytes_.load();
+  for (Stream stream : {kCompute, kHost}) {
+    next.done_[stream] = done_[stream].load();
+    next.pending_[stream] = ready_[stream];
+    next.pending_[stream].insert(next.pending_[stream].end(), pending_[stream].begin(), pending_[stream].end());
+  }
+  if (!next.queued_) return;
+  next.start_threads();
+  next.advance();
 }
 
 Vm& vm() { return *instance; }
 
 void restart_after_fork() {
-  instance = instance->successor();
   replace_pool();
+  Vm* parent = std::exchange(instance, new Vm);
+  parent->resume_in(*instance);
 }
 
 }  // namespace braidflow

@@ -1,83 +1,51 @@
 // The asynchronous VM: callers submit, the scheduler releases instructions whose storages are ready, and each stream
-// runs its own in program order. Nothing here touches Python.
+// runs its own in program order. Nothing here touches Python. Public calls must not overlap, which Python's GIL sees
+// to, except for the waits and `begin_host`.
 #pragma once
 
-#include <array>
-#include <atomic>
 #include <condition_variable>
 #include <deque>
-#include <memory>
 #include <mutex>
-#include <string>
-#include <vector>
+#include <optional>
+#include <set>
+#include <thread>
 
-#include "pool.h"
+#include "instruction.h"
 
 namespace braidflow {
 
-enum Stream { kCompute, kHost, kStreams };
-// A sequence number on each stream.
-using Clock = std::array<uint64_t, kStreams>;
+// Which thread runs the kernels.
+enum class Executor { kWorker, kScheduler, kCaller };
+inline Executor executor = Executor::kWorker;
 
-// An error that only the data revealed. It travels with the storages that it spoils.
-struct Fault {
-  std::string op, kind, message, site;
-  int64_t value = 0, bound = 0;
-  // The last sequence number issued before the user saw it; zero until then.
-  std::atomic<uint64_t> raised_after{0};
-};
+// The two places where odb can hold instructions back.
+enum Gate { kSchedulerGate, kWorkerGate, kGates };
 
-// The VM's record of one storage.
-struct Usage {
-  Clock written{}, used{};
-  std::atomic<bool> faulted{false};
-  // Under the VM's lock. `intact` says that a skipped write left the earlier bytes whole.
-  std::shared_ptr<Fault> fault;
-  bool intact = false;
-};
-
-// kUpdate keeps some old bytes, kReplace overwrites them all, kCreate fills a new storage.
-enum class Mode { kRead, kUpdate, kReplace, kCreate };
-
-struct Step {
-  Kernel kernel;
-  int64_t tasks;
-  size_t scratch;
-  std::vector<int64_t> arguments;
-  // (argument, operand): the operand's address or value is added to the argument.
-  std::vector<std::pair<int, int>> patches;
-  std::string fault_kind, fault_message;
-};
-
-struct Program {
-  std::string name;
-  std::vector<Step> steps;
-  // Cheaper than a hand-over between threads.
-  bool tiny = false;
-};
-
-struct Instruction {
-  std::shared_ptr<const Program> program;
-  Stream stream = kCompute;
-  std::vector<int64_t> operands;
-  std::vector<std::pair<std::shared_ptr<Usage>, Mode>> accesses;
-  size_t bytes = 0;
-  std::string site;
-  uint64_t sequence = 0;
-  Clock needs{};
+// Why the VM stopped itself.
+struct Stop {
+  std::string cause, op;
+  Site site;
+  uint64_t sequence;
 };
 
 class Vm {
  public:
-  // Calls must not overlap: Python's GIL gives them their program order. Returns the sequence number.
+  // Returns the sequence number.
   uint64_t submit(Instruction&& instruction);
+  // Whether an instruction would run at once, on the caller's thread, with nobody watching.
+  bool runs_unobserved(const Program& program) const;
   bool reached(const Clock& clock) const { return done_[kCompute] >= clock[kCompute] && done_[kHost] >= clock[kHost]; }
-  // These waits give up after a moment, so that the caller can answer signals.
-  bool wait_briefly(const Clock& clock);
-  bool wait_briefly_for_room();
   bool full() const;
   Clock submitted() const { return submitted_; }
   uint64_t finished(Stream stream) const { return done_[stream]; }
+
+  // These waits give up after a moment, so that the caller can answer signals; and at once if it `is_stuck`.
+  bool wait_briefly(const Clock& clock);
+  bool wait_briefly_for_room();
+  // Until nothing runs, because all is done or held.
+  bool wait_briefly_for_rest();
+  // Whether that is so now; if not, it hurries things along.
+  bool comes_to_rest();
 
   // The fault that a reader of this storage must raise, now marked as raised; or null.
   std::shared_ptr<Fault> claim_fault(Usage& usage);
@@ -87,33 +55,77 @@ class Vm {
   bool begin_host();
   void end_host(std::shared_ptr<Fault> fault);
 
-  // For a forked child: a VM with this drained one's clocks, and no threads.
-  Vm* successor() const;
+  // For the child of a fork made at rest: a new VM takes over the clocks and the queue, and is not paused.
+  void resume_in(Vm& next);
+
+  // odb; see vm_control.cpp. A closed gate lets through only the instructions up to a sequence number, so what has
+  // run of a paused program is always a prefix of it.
+  void close(Gate gate);
+  void open(Gate gate);
+  uint64_t limit(Gate gate) const { return limits_[gate]; }
+  bool is_closed(Gate gate) const { return limits_[gate] != kOpen; }
+  bool paused() const { return is_closed(kSchedulerGate) || is_closed(kWorkerGate); }
+  // Lets the next `count` unfinished instructions through, and returns how many there were.
+  size_t admit(size_t count);
+  // Whether this sequence number is behind a gate that only the calling thread is expected to open.
+  bool is_stuck(uint64_t sequence) const;
+  void set_breakpoints(std::set<std::string> ops);
+  void set_watching(bool watching);
+  bool watching() const { return watching_; }
+  // For an op that the caller computes itself: holds everything submitted from now on.
+  void stop_here(std::string cause, std::string op, Site site);
+  // Why the VM stopped itself, if it did. With `news`, only once, and only for the thread that asked for the stop.
+  std::optional<Stop> stop(bool news);
+  bool has_news() const { return unreported_; }
+  // The unfinished instructions in program order, each with whether it is running.
+  std::vector<std::pair<Instruction, bool>> unfinished();
 
  private:
+  static constexpr uint64_t kOpen = UINT64_MAX;
+
+  bool may_run_inline(const Program& program) const;
+  void start_threads();
+  void advance();
   void schedule();
-  void work();
   bool releasable(Stream stream) const;
-  Instruction take(Stream stream);
+  void release();
+  bool startable(Stream stream);
+  void begin(Stream stream);
+  void take(Stream stream);
+  bool run_one(std::unique_lock<std::mutex>& lock);
   void execute(Instruction& instruction);
   std::shared_ptr<Fault> inherited_fault(const Instruction& instruction);
   void settle(const Instruction& instruction, const std::shared_ptr<Fault>& fault);
   void remember(const std::shared_ptr<Fault>& fault);
-  void retire(const Instruction& instruction);
+  void retire(Stream stream);
+  bool at_rest();
+  void halt(uint64_t limit, Stop stop);
+  bool stops_before(const Instruction& instruction);
+  void stop_after(const Instruction& instruction, const std::string& cause);
 
   std::mutex mutex_;
   std::condition_variable scheduler_wakeup_, stream_wakeup_[kStreams], progress_;
   std::deque<Instruction> pending_[kStreams], ready_[kStreams];
+  std::optional<Instruction> running_[kStreams];
   std::atomic<size_t> ready_count_[kStreams]{}, queued_{0}, queued_bytes_{0};
   std::atomic<uint64_t> done_[kStreams]{};
   // The earliest point that a sleeping caller waits for, so that it is not woken after every instruction.
   Clock awaited_{UINT64_MAX, UINT64_MAX};
-  bool room_awaited_ = false, started_ = false;
+  bool room_awaited_ = false, rest_awaited_ = false, started_ = false;
   Clock submitted_{};
   uint64_t sequence_ = 0;
   std::deque<std::shared_ptr<Fault>> unseen_faults_;
-  Instruction host_instruction_;
   std::shared_ptr<Fault> host_fault_;
+
+  std::atomic<uint64_t> limits_[kGates]{kOpen, kOpen};
+  std::atomic<std::thread::id> keepers_[kGates]{};
+  std::set<std::string> breakpoints_;
+  // Breakpoints let the instructions up to here pass, so that a restart or a step gets past the one that stopped it.
+  uint64_t excused_ = 0;
+  std::atomic<bool> watching_{false}, unreported_{false};
+  // The thread that set the last breakpoint or watch.
+  std::thread::id debugger_;
+  std::optional<Stop> stop_;
 };
 
 Vm& vm();

@@ -3,6 +3,8 @@
 
 #include <cxxabi.h>
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <unistd.h>
 
 #include "allocator.h"
@@ -14,7 +16,7 @@ namespace nb = nanobind;
 
 // Errors are worded in Python, and new tensors take the type that Python names.
 struct Hooks {
-  PyObject *tensor_type, *raise_fault, *raise_out_of_memory, *call_site;
+  PyObject *tensor_type, *raise_fault, *raise_out_of_memory, *raise_paused;
 };
 inline Hooks hooks;
 
@@ -29,14 +31,29 @@ auto parked_at_exit(Action action) {
   }
 }
 
+template <typename Wait>
+bool without_gil(Wait wait) {
+  PyThreadState* state = PyEval_SaveThread();
+  bool result = wait();
+  parked_at_exit([&] { PyEval_RestoreThread(state); });
+  return result;
+}
+
 // These release the GIL and answer Ctrl-C.
 void wait_until(const Clock& clock);
 void wait_for_room();
 void drain();
+// As `drain`, but content with a VM that odb holds.
+void wait_for_rest();
 
+// Raises if this thread has paused the VM before that sequence number.
+void refuse_if_stuck(uint64_t sequence, const char* purpose);
+// Raises once after the VM has stopped itself.
+void announce_stop();
+Site call_site();
 void raise_if(const std::shared_ptr<Fault>& fault);
-// `layout` describes the tensor, for the out-of-memory message.
-Block allocate(size_t bytes, const std::string& op, nb::handle layout, uint64_t finished = UINT64_MAX);
+// `layout` describes the tensor, for the out-of-memory message. An `idle` block is one that the caller will fill.
+Block allocate(size_t bytes, const std::string& op, nb::handle layout, bool idle = false);
 
 struct Storage {
   Block block;
@@ -48,6 +65,8 @@ struct Storage {
   nb::object aliases = nb::none();
   int exports = 0;
   bool pinned = false;
+  // What made it, for the summary of live tensors.
+  Site site = kNoSite;
 
   Storage(Block block, size_t bytes);
   Storage(const Storage&) = delete;
@@ -74,5 +93,7 @@ nb::object new_tensor(nb::handle storage, nb::handle layout, int64_t offset = 0,
 void bind_storage(nb::module_& module);
 void bind_handle(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_debugging(nb::module_& module);
+void bind_entry_point(nb::module_& module);
 
 }  // namespace braidflow

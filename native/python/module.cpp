@@ -1,35 +1,21 @@
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
+
 #include "binding.h"
-#include "profiler.h"
 #include "threads.h"
 
 namespace braidflow {
 namespace {
 
-template <typename Wait>
-bool without_gil(Wait wait) {
-  PyThreadState* state = PyEval_SaveThread();
-  bool result = wait();
-  parked_at_exit([&] { PyEval_RestoreThread(state); });
-  return result;
-}
-
-template <typename Wait>
-void wait_interruptibly(Wait wait_briefly) {
-  while (!without_gil(wait_briefly))
-    if (PyErr_CheckSignals()) throw nb::python_error();
-}
-
 void submit_host(std::string name, std::vector<Storage*> read, std::vector<Storage*> updated,
-                 std::vector<Storage*> created, std::string site) {
+                 std::vector<Storage*> created) {
   Instruction instruction;
   instruction.program = std::make_shared<Program>(Program{std::move(name)});
   instruction.stream = kHost;
-  instruction.site = std::move(site);
+  instruction.site = call_site();
   for (Storage* storage : read) instruction.accesses.emplace_back(storage->usage, Mode::kRead);
   for (Storage* storage : updated) instruction.accesses.emplace_back(storage->usage, Mode::kUpdate);
   for (Storage* storage : created) instruction.accesses.emplace_back(storage->usage, Mode::kCreate);
@@ -38,46 +24,38 @@ void submit_host(std::string name, std::vector<Storage*> read, std::vector<Stora
 
 }  // namespace
 
-void wait_until(const Clock& clock) {
-  if (!vm().reached(clock)) wait_interruptibly([&] { return vm().wait_briefly(clock); });
-}
-
-void wait_for_room() {
-  if (vm().full()) wait_interruptibly([] { return vm().wait_briefly_for_room(); });
-}
-
-// Other threads may submit while this one waits, so it returns only on finding the VM idle with the GIL held.
-void drain() {
-  while (!vm().reached(vm().submitted())) wait_until(vm().submitted());
-}
-
-void raise_if(const std::shared_ptr<Fault>& fault) {
-  if (fault) nb::handle(hooks.raise_fault)(fault->op, fault->kind, fault->message, fault->value, fault->bound, fault->site);
-}
-
 NB_MODULE(_native, module) {
   // Tensors that are alive at exit are not leaks.
   nb::set_leak_warnings(false);
   bind_storage(module);
   bind_handle(module);
   bind_plan(module);
+  bind_debugging(module);
+  bind_entry_point(module);
 
   module.def("set_tensor_type", [](nb::type_object type) { hooks.tensor_type = type.release().ptr(); });
-  module.def("set_error_hooks", [](nb::callable raise_fault, nb::callable raise_out_of_memory, nb::callable call_site) {
+  module.def("set_error_hooks", [](nb::callable raise_fault, nb::callable raise_out_of_memory, nb::callable raise_paused) {
     hooks.raise_fault = raise_fault.release().ptr();
     hooks.raise_out_of_memory = raise_out_of_memory.release().ptr();
-    hooks.call_site = call_site.release().ptr();
+    hooks.raise_paused = raise_paused.release().ptr();
   });
 
   module.def("drain", drain);
+  module.def("wait_for_rest", wait_for_rest);
   module.def("wait_for_room", wait_for_room);
   module.def("synchronize", [] {
     wait_until(vm().submitted());
+    announce_stop();
     raise_if(vm().claim_unseen_fault());
   });
   module.def("restart_after_fork", restart_after_fork);
   module.def("get_threads", [] { return pool().threads.load(); });
   module.def("set_threads", [](int threads) { pool().threads = threads; });
+  nb::enum_<Executor>(module, "Executor")
+      .value("WORKER", Executor::kWorker)
+      .value("SCHEDULER", Executor::kScheduler)
+      .value("CALLER", Executor::kCaller);
+  module.def("set_executor", [](Executor chosen) { executor = chosen; });
   module.def("set_spin_microseconds", [](int microseconds) { spin_microseconds = microseconds; });
 
   module.def("submit_host", submit_host);
@@ -98,11 +76,7 @@ NB_MODULE(_native, module) {
     drain();
     allocator().trim();
   });
-
-  module.def("set_profiling", [](bool enabled) { profiler::enabled = enabled; });
-  module.def("range_push", profiler::push);
-  module.def("range_pop", profiler::pop);
-  module.def("take_ranges", profiler::take_ranges);
+  module.def("fail_allocation", [](int64_t countdown) { return std::exchange(allocator().failure_countdown, countdown); });
 }
 
 }  // namespace braidflow

@@ -1,6 +1,4 @@
 // A plan is an op compiled for one set of layouts. Calling it allocates the outputs and submits one instruction.
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -15,6 +13,7 @@ enum class Kind { kAbsent, kInteger, kFloat, kBool, kRead, kUpdate, kOverwrite }
 
 // Kind; for a tensor also its layout, item size, and the bytes that it spans.
 using Input = std::tuple<Kind, nb::object, int64_t, int64_t>;
+using Shapes = std::vector<std::vector<int64_t>>;
 using Output = std::pair<nb::object, size_t>;
 using StepFields = std::tuple<uintptr_t, int64_t, size_t, std::vector<int64_t>, std::vector<std::pair<int, int>>,
                               std::string, std::string>;
@@ -46,10 +45,10 @@ struct Plan {
   bool may_fail = false;
 
   Plan(std::string name, std::vector<Input> inputs, std::vector<Output> outputs, std::vector<size_t> temporaries,
-       std::vector<StepFields> steps, bool tiny)
+       std::vector<StepFields> steps, bool tiny, Shapes input_shapes, Shapes output_shapes, double operations,
+       double bytes)
       : inputs(std::move(inputs)), outputs(std::move(outputs)), temporaries(std::move(temporaries)) {
-    program->name = std::move(name);
-    program->tiny = tiny;
+    *program = {std::move(name), {}, tiny, std::move(input_shapes), std::move(output_shapes), operations, bytes};
     for (auto& [kernel, tasks, scratch, arguments, patches, kind, message] : steps) {
       program->steps.push_back({reinterpret_cast<Kernel>(kernel), tasks, scratch, arguments, patches, kind, message});
       may_fail |= !kind.empty();
@@ -62,11 +61,6 @@ struct Plan {
     if (vm().full()) wait_for_room();
     Instruction instruction;
     instruction.program = program;
-    if (may_fail) {
-      nb::object site = nb::steal(parked_at_exit([] { return PyObject_CallNoArgs(hooks.call_site); }));
-      if (!site.is_valid()) throw nb::python_error();
-      instruction.site = nb::cast<std::string>(site);
-    }
     instruction.operands.resize(inputs.size() + outputs.size() + temporaries.size());
     instruction.accesses.reserve(inputs.size() + outputs.size());
     int64_t* operand = instruction.operands.data();
@@ -74,12 +68,15 @@ struct Plan {
       if (Kind kind = std::get<Kind>(inputs[index]); kind < Kind::kRead)
         operand[index] = scalar_bits(kind, PyTuple_GET_ITEM(arguments.ptr(), index));
 
+    // Finding the user's line would be a good part of a tiny op's time.
+    if (may_fail || !vm().runs_unobserved(*program)) instruction.site = call_site();
     operand += inputs.size();
     nb::object results = nb::steal(PyTuple_New(outputs.size()));
     for (size_t index = 0; index < outputs.size(); ++index) {
       auto& [layout, bytes] = outputs[index];
       nb::object object = new_storage(allocate(bytes, program->name, layout), bytes);
       Storage* storage = nb::inst_ptr<Storage>(object);
+      storage->site = instruction.site;
       *operand++ = reinterpret_cast<int64_t>(storage->block.data);
       instruction.accesses.emplace_back(storage->usage, Mode::kCreate);
       instruction.bytes += bytes;
@@ -110,6 +107,7 @@ struct Plan {
         shared |= storage.shared();
         if (storage.shared() && kind != Kind::kRead) shared_destinations.push_back(storage.usage);
       }
+      if (shared) refuse_if_stuck(UINT64_MAX, "an op on memory shared with NumPy must finish before it returns");
       vm().submit(std::move(instruction));
     }
     // Another library may touch shared memory as soon as this call returns.
@@ -132,7 +130,7 @@ void bind_plan(nb::module_& module) {
       .value("OVERWRITE", Kind::kOverwrite);
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<std::string, std::vector<Input>, std::vector<Output>, std::vector<size_t>, std::vector<StepFields>,
-                    bool>())
+                    bool, Shapes, Shapes, double, double>())
       .def("run", &Plan::run);
 }
 

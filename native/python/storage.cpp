@@ -1,5 +1,4 @@
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "binding.h"
@@ -21,17 +20,23 @@ nb::capsule export_memory(nb::handle self) {
 
 void wait_for_access(Storage& storage, bool write) {
   wait_until(write ? Clock(storage.usage->used) : Clock(storage.usage->written));
+  announce_stop();
   raise_if(vm().claim_fault(*storage.usage));
 }
 
 }  // namespace
 
-Block allocate(size_t bytes, const std::string& op, nb::handle layout, uint64_t finished) {
-  Block block = allocator().allocate(bytes, finished);
-  if (!block.data && bytes <= allocator().limit) {
-    drain();
-    allocator().trim();
-    block = allocator().allocate(bytes);
+Block allocate(size_t bytes, const std::string& op, nb::handle layout, bool idle) {
+  Allocator& pool = allocator();
+  Block block;
+  if (!pool.failure_countdown || --pool.failure_countdown) {
+    // While the VM is paused, a block that queued work still uses would never come free.
+    block = pool.allocate(bytes, idle ? vm().finished(kCompute) : UINT64_MAX, idle && vm().paused());
+    if (!block.data) {
+      wait_for_rest();
+      if (vm().reached(vm().submitted())) pool.trim();
+      block = pool.allocate(bytes);
+    }
   }
   if (!block.data) nb::handle(hooks.raise_out_of_memory)(bytes, op, layout);
   return block;
@@ -66,7 +71,9 @@ void bind_storage(nb::module_& module) {
   nb::class_<Storage>(module, "Storage", nb::is_weak_referenceable())
       .def_static("allocate",
                   [](size_t bytes, const std::string& op, nb::handle layout) {
-                    return new_storage(allocate(bytes, op, layout, vm().finished(kCompute)), bytes);
+                    nb::object object = new_storage(allocate(bytes, op, layout, true), bytes);
+                    nb::inst_ptr<Storage>(object)->site = call_site();
+                    return object;
                   },
                   nb::arg("bytes"), nb::arg("op"), nb::arg("layout").none())
       .def_static("borrow",
@@ -76,9 +83,11 @@ void bind_storage(nb::module_& module) {
                     return object;
                   })
       .def_ro("nbytes", &Storage::bytes)
+      .def_ro("site", &Storage::site)
       .def_rw("aliases", &Storage::aliases, nb::arg().none())
       .def_rw("pinned", &Storage::pinned)
       .def_prop_ro("shared", &Storage::shared)
+      .def_prop_ro("borrowed", [](Storage& self) { return self.owner.is_valid(); })
       .def_prop_ro("address", [](Storage& self) { return reinterpret_cast<uintptr_t>(self.block.data); })
       .def("wait", wait_for_access, nb::arg("write"))
       .def("bytes",

@@ -5,6 +5,12 @@ import pkgutil as _pkgutil
 import typing as _typing
 from math import e, inf, nan, pi
 
+from braidflow.core.settings import SETTINGS as _SETTINGS
+
+# A bad value is refused here, and not at some later first use.
+for _setting in _SETTINGS:
+    _setting.get()
+
 from braidflow import autograd, nn, ops, optim, utils
 from braidflow.core.devices import device
 from braidflow.core.dtypes import (
@@ -31,13 +37,14 @@ from braidflow.core.shapes import Size
 from braidflow.core.strides import memory_format
 from braidflow.ops.namespace import *
 from braidflow.runtime import memory
+from braidflow.runtime import tracebacks as _tracebacks
 from braidflow.runtime.threads import get_num_threads, set_num_threads, synchronize
 from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import *
 from braidflow.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from braidflow import accelerator, cuda, models, serialization, testing
+    from braidflow import accelerator, cuda, models, odb, profiler, serialization, testing
     from braidflow.serialization import load, save
 
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
@@ -60,3 +67,8 @@ def __getattr__(name: str) -> _typing.Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_submodules(), "save", "load"})
+
+
+_tracebacks.guard(globals(), vars(memory))
+_tracebacks.guard(*map(vars, [nn, nn.functional, nn.init, nn.utils, optim, optim.lr_scheduler]))
+_tracebacks.guard(*map(vars, [autograd, autograd.functional, utils.checkpoint, utils.data, utils.data.dataloader]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from braidflow.core.errors import OutOfMemoryError as OutOfMemoryError
+from braidflow.runtime import tracebacks
 
 
 def is_available() -> bool:
@@ -57,3 +58,6 @@ class CUDAGraph:
 
 class Event:
     __init__ = _needs_gpu
+
+
+tracebacks.guard(globals())

@@ -20,6 +20,7 @@ from braidflow.ops.factorizations import (
 )
 from braidflow.ops.norms import matrix_norm, vector_norm
 from braidflow.ops.reductions import Dims, numpy_keywords
+from braidflow.runtime import tracebacks
 from braidflow.tensor import Tensor
 
 __all__ = [
@@ -58,3 +59,6 @@ def norm(
     if isinstance(ord, str) or (ord is not None and len(dims) == 2):
         return matrix_norm(input, ord, dims, keepdim, dtype=dtype)
     return vector_norm(input, 2 if ord is None else ord, dims, keepdim, dtype=dtype)
+
+
+tracebacks.guard(globals())

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from braidflow.ops.generator import default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from braidflow.runtime import tracebacks
 
 __all__ = ["default_generator", "fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 
@@ -20,3 +21,6 @@ def fork_rng(devices: Any = None, enabled: bool = True, *, device_type: str | No
                 raise RuntimeError(f"fork_rng: only the CPU has a generator, but devices={devices} was given")
             stack.callback(set_rng_state, get_rng_state())
         yield
+
+
+tracebacks.guard(globals())

@@ -10,6 +10,7 @@ import numpy as np
 
 from braidflow.core import devices, dtypes
 from braidflow.ops.exchange import as_tensor
+from braidflow.runtime import tracebacks
 from braidflow.tensor import Tensor, memory
 
 # (relative, absolute). Other types must be equal.
@@ -114,3 +115,6 @@ def assert_close(
         if message := difference(first, second):
             message += path and f"\nThe failure is in item {path}."
             raise AssertionError(msg(message) if callable(msg) else msg or message)
+
+
+tracebacks.guard(globals())

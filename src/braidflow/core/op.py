@@ -67,3 +67,10 @@ class Op:
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
+
+
+def forget_plans() -> None:
+    """For a setting that changes what plans contain."""
+    for op in REGISTRY.values():
+        op.plans.clear()
+        op.plans_into.clear()

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -18,20 +18,36 @@ _UNITS = {"": 1, "b": 1} | {
 }
 
 
+SETTINGS: list[Setting[Any]] = []
+
+
 @dataclass(frozen=True)
 class Setting(Generic[T]):
     name: str
     meaning: str
     accepted: str
+    default: str
     parse: Callable[[str], T]
+    # OneFlow has it too, so it is also read under that prefix.
+    from_oneflow: bool = False
+
+    def __post_init__(self) -> None:
+        SETTINGS.append(self)
+
+    @property
+    def names(self) -> list[str]:
+        """In order of precedence."""
+        return [self.name, self.name.replace("BRAIDFLOW", "ONEFLOW")] if self.from_oneflow else [self.name]
 
     def get(self) -> T | None:
         """The value, or None when the variable is unset or empty."""
-        text = os.environ.get(self.name, "").strip()
-        try:
-            return self.parse(text) if text else None
-        except (ValueError, KeyError):
-            raise ValueError(f"{self.name}={text!r} is not valid: use {self.accepted}") from None
+        for name in self.names:
+            if text := os.environ.get(name, "").strip():
+                try:
+                    return self.parse(text)
+                except (ValueError, KeyError):
+                    raise ValueError(f"{name}={text!r} is not valid: use {self.accepted}") from None
+        return None
 
 
 def _byte_count(text: str) -> int:
@@ -41,21 +57,57 @@ def _byte_count(text: str) -> int:
     return min(int(float(match[1]) * _UNITS[match[2]]), 2**62)
 
 
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
+def _between(lowest: int, highest: int) -> Callable[[str], int]:
+    return lambda text: lowest + range(lowest, highest + 1).index(int(text))
 
 
 def _choice(*names: str) -> Callable[[str], str]:
     return lambda text: names[names.index(text.lower())]
 
 
+def _switch(text: str) -> bool:
+    return {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}[text.lower()]
+
+
+MOST_THREADS = 1024
+_SWITCH = "1, true, on, 0, false or off"
+
 CACHE_DIR = Setting(
-    "BRAIDFLOW_CACHE_DIR", "where compiled kernels are kept", "a folder", lambda text: Path(text).expanduser()
+    "BRAIDFLOW_CACHE_DIR",
+    "where compiled kernels are kept",
+    "a folder",
+    "~/.cache/braidflow",
+    lambda text: Path(text).expanduser(),
 )
 CPU_TARGET = Setting(
-    "BRAIDFLOW_CPU_TARGET", "the instruction set of generated kernels", "host or avx2", _choice("host", "avx2")
+    "BRAIDFLOW_CPU_TARGET", "the instruction set of generated kernels", "host or avx2", "host", _choice("host", "avx2")
 )
-MEMORY_LIMIT = Setting("BRAIDFLOW_MEMORY_LIMIT", "the budget for tensors", "bytes, 512MB or 2GiB", _byte_count)
-NUM_THREADS = Setting("BRAIDFLOW_NUM_THREADS", "how many threads run kernels", "a positive integer", _positive)
+FULL_TRACEBACKS = Setting("BRAIDFLOW_FULL_TRACEBACKS", "whether errors show all our frames", _SWITCH, "0", _switch)
+MEMORY_LIMIT = Setting(
+    "BRAIDFLOW_MEMORY_LIMIT",
+    "the budget for tensors",
+    "bytes, or a size such as 512MB or 2GiB",
+    "90% of the machine's or container's memory",
+    _byte_count,
+)
+NUM_THREADS = Setting(
+    "BRAIDFLOW_NUM_THREADS",
+    "how many threads run kernels",
+    f"an integer from 1 to {MOST_THREADS}",
+    "the cores that affinity and quota allow",
+    _between(1, MOST_THREADS),
+)
+VM_MULTI_THREAD = Setting(
+    "BRAIDFLOW_VM_MULTI_THREAD", "0: no VM threads, every op runs at its call", _SWITCH, "1", _switch, True
+)
+VM_COMPUTE_ON_WORKER_THREAD = Setting(
+    "BRAIDFLOW_VM_COMPUTE_ON_WORKER_THREAD", "0: kernels run on the scheduler thread", _SWITCH, "1", _switch, True
+)
+VM_THREAD_MIN_ONLINE_MICROSECONDS = Setting(
+    "BRAIDFLOW_VM_THREAD_MIN_ONLINE_MICROSECONDS",
+    "how long an idle thread spins before it sleeps; 0: never",
+    "an integer from 0 to 10000000",
+    "50",
+    _between(0, 10_000_000),
+    True,
+)

@@ -90,11 +90,7 @@ def _check_number(name: str, value: Any, dtype: dtypes.dtype) -> None:
     if isinstance(value, Tensor):
         return
     check_representable(name, value, dtype)
-    if (
-        dtype.is_floating_point
-        and dtype.itemsize == 2
-        and float(dtypes.float_limits(dtype).max) < abs(value) < np.inf
-    ):
+    if dtype.is_floating_point and dtype.itemsize == 2 and float(dtypes.float_limits(dtype).max) < abs(value) < np.inf:
         raise RuntimeError(f"{name}: value {value} cannot be converted to type {dtype.name} without overflow")
 
 

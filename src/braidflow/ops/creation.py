@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from braidflow.ops.families import meta_of
 from braidflow.ops.registration import attach, method, public
 from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply, memory
+
+# A copy of a number, under the names by which users know it in errors, odb and profiles.
+_FILLS = {name: dataclasses.replace(COPY, name=name) for name in ("zeros", "ones", "full")}
 
 
 def new_layout(size: Any, dtype: Any, device: Any, memory_format: MemoryFormat | None = None) -> Layout:
@@ -42,7 +46,7 @@ def filled(name: str, layout: Layout, value: Any, requires_grad: bool = False) -
     else:
         value = value.item() if isinstance(value, Tensor) else value
         check_representable(name, value, layout.meta.dtype)
-        result = apply(COPY, (value,), (layout,))
+        result = apply(_FILLS.get(name) or _FILLS["full" if value else "zeros"], (value,), (layout,))
     return result.requires_grad_() if requires_grad else result
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from braidflow.core import dtypes
-from braidflow.core.op import REGISTRY
+from braidflow.core.op import forget_plans
 from braidflow.ops.registration import export, public
 from braidflow.tensor import Tensor
 
@@ -46,9 +46,7 @@ def set_default_dtype(d: dtypes.dtype) -> None:
     """Sets the type of Python floats, and of factories that are given none."""
     dtypes.replace_default(d)
     # Plans hold result types that were inferred under the old default.
-    for op in REGISTRY.values():
-        op.plans.clear()
-        op.plans_into.clear()
+    forget_plans()
 
 
 class _Limits:

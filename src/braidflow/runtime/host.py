@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 
 from braidflow import _native
-from braidflow._native import Storage
-from braidflow.runtime.faults import call_site
+from braidflow._native import Executor, Storage
+from braidflow.runtime import threads
 
 _THREAD_NAME = "flow-host"
 
@@ -21,6 +21,11 @@ class _Stream:
         self.queue: collections.deque[tuple[Callable[[], object], list[Storage]]] = collections.deque()
         self.lock = threading.Lock()
         self.started = False
+
+    def start(self) -> None:
+        if not self.started:
+            threading.Thread(target=self.serve, name=_THREAD_NAME, daemon=True).start()
+            self.started = True
 
     def serve(self) -> None:
         _native.name_thread(_THREAD_NAME)
@@ -57,26 +62,33 @@ def submit(
     """
     storages = [*read, *updated, *created]
     shared = any(storage.shared for storage in storages)
-    site = call_site()
     _native.wait_for_room()
     with _stream.lock:
-        if not _stream.started:
-            threading.Thread(target=_stream.serve, name=_THREAD_NAME, daemon=True).start()
-            _stream.started = True
+        _stream.start()
         # No call lies between the two steps, so Ctrl-C cannot leave this queue out of step with the VM's.
         _stream.queue += [(work, storages)]
         try:
-            _native.submit_host(name, read, updated, created, site)
+            _native.submit_host(name, read, updated, created)
         except TypeError:
             _stream.queue.pop()
             raise
     if shared:
         _native.drain()
+    elif threads.executor is Executor.CALLER:
+        _native.wait_for_rest()
+
+
+def _refuse_inherited() -> None:
+    raise RuntimeError("this was queued before the fork, and runs only in the parent")
 
 
 def _restart() -> None:
+    """A fork made while the VM was paused leaves the child with the parent's queue."""
     global _stream
-    _stream = _Stream()
+    inherited, _stream = _stream.queue, _Stream()
+    _stream.queue += [(_refuse_inherited, storages) for _, storages in inherited]
+    if inherited:
+        _stream.start()
 
 
 os.register_at_fork(after_in_child=_restart)

@@ -3,17 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import enum
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from braidflow import _native
+from braidflow.runtime import sites
+
+
+class Kind(enum.IntEnum):
+    """A queued instruction has the last three, one on each of its threads; one that ran at its call has only RUN."""
+
+    USER = 0
+    SUBMIT = 1
+    SCHEDULE = 2
+    RUN = 3
 
 
 class Range(NamedTuple):
     name: str
     thread: str
+    thread_id: int
     start_nanoseconds: int
     end_nanoseconds: int
+    kind: Kind
+    # The rest describe the instruction, whose ranges share a sequence number; without one it is zero.
+    sequence: int
+    site: sites.Site
+    input_shapes: Sequence[Sequence[int]]
+    output_shapes: Sequence[Sequence[int]]
+    # Two for each multiply-add of a product; otherwise one an element for each pass of arithmetic.
+    operations: float
+    # The sizes of its inputs and outputs.
+    bytes: float
 
     @property
     def seconds(self) -> float:
@@ -33,11 +55,16 @@ def range_pop() -> None:
 def recording() -> Iterator[list[Range]]:
     """Yields a list that holds, once the block ends, the ranges of the work submitted inside it."""
     ranges: list[Range] = []
-    _native.drain()
-    _native.set_profiling(True)
+    _native.wait_for_rest()
+    if _native.set_profiling(True):
+        raise RuntimeError("the profiler is already on; end the other profile first")
     try:
         yield ranges
-        _native.drain()
+        _native.wait_for_rest()
     finally:
         _native.set_profiling(False)
-        ranges += map(Range._make, _native.take_ranges())
+        for name, thread, thread_id, start, end, kind, sequence, site, program in _native.take_ranges():
+            thread = thread.decode(errors="replace")
+            ranges.append(
+                Range(name, thread, thread_id, start, end, Kind(kind), sequence, sites.resolve(site), *program)
+            )

@@ -5,12 +5,14 @@ from __future__ import annotations
 import atexit
 import operator
 import os
+import threading
 
 from braidflow import _native
+from braidflow._native import Executor
 from braidflow.core import meta, settings
+from braidflow.core.settings import MOST_THREADS
+from braidflow.runtime import debugging
 from braidflow.runtime.limits import usable_cores
-
-MOST_THREADS = 1024
 
 
 def get_num_threads() -> int:
@@ -29,9 +31,30 @@ def synchronize() -> None:
     _native.synchronize()
 
 
-set_num_threads(min(settings.NUM_THREADS.get() or usable_cores(), MOST_THREADS))
-os.register_at_fork(before=_native.drain, after_in_child=_native.restart_after_fork)
+def _chosen_executor() -> Executor:
+    multi_thread, on_worker = settings.VM_MULTI_THREAD.get(), settings.VM_COMPUTE_ON_WORKER_THREAD.get()
+    return Executor.CALLER if multi_thread is False else Executor.SCHEDULER if on_worker is False else Executor.WORKER
+
+
+def _finish() -> None:
+    debugging.release()
+    synchronize()
+
+
+def _restart_in_child() -> None:
+    debugging.breakpoints.clear()
+    _native.restart_after_fork()
+
+
+executor = _chosen_executor()
+_native.set_executor(executor)
+if (_spin := settings.VM_THREAD_MIN_ONLINE_MICROSECONDS.get()) is not None:
+    _native.set_spin_microseconds(_spin)
+set_num_threads(settings.NUM_THREADS.get() or min(usable_cores(), MOST_THREADS))
+os.register_at_fork(before=_native.wait_for_rest, after_in_child=_restart_in_child)
 os.register_at_fork(
     before=meta.intern_lock.acquire, after_in_parent=meta.intern_lock.release, after_in_child=meta.intern_lock.release
 )
-atexit.register(synchronize)
+# Python joins other threads before it runs `atexit`, and they may be waiting for a paused VM.
+threading._register_atexit(debugging.release)  # type: ignore[attr-defined]
+atexit.register(_finish)

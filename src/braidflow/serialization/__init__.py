@@ -1,5 +1,6 @@
 """Checkpoints, in PyTorch's zip format and in safetensors."""
 
+from braidflow.runtime import tracebacks
 from braidflow.serialization.checkpoints import get_unsafe_globals_in_checkpoint, load, save
 from braidflow.serialization.files import FormatError
 from braidflow.serialization.safetensors_format import load_safetensors, save_safetensors
@@ -17,3 +18,6 @@ __all__ = [
     "save",
     "save_safetensors",
 ]
+
+
+tracebacks.guard(globals())

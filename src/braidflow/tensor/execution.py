@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from braidflow._native import Handle, launch_key, new_tensor
+from braidflow._native import Handle, launch_key, new_tensor, range_pop, range_push
 from braidflow.backends.cpu.planner import build_program
 from braidflow.core import dtypes
 from braidflow.core import strides as stride_rules
@@ -15,6 +15,7 @@ from braidflow.core.devices import META
 from braidflow.core.errors import OperandTypeError
 from braidflow.core.meta import Layout, TensorMeta, common_device, number_meta
 from braidflow.core.op import Op
+from braidflow.runtime import debugging
 from braidflow.tensor import layouts, memory
 from braidflow.tensor.state import state
 
@@ -129,6 +130,7 @@ def _make_plan_into(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> 
 
 def _decompose(op: Op, inputs: Inputs, attributes: Inputs) -> Any:
     assert op.decomposition is not None
+    debugging.check_breakpoint(op.name)
     enabled, state.grad_enabled = state.grad_enabled, False
     try:
         results = op.decomposition(*inputs, *attributes)
@@ -144,11 +146,19 @@ def run_reference(op: Op, inputs: Inputs, attributes: Inputs, outputs: Sequence[
     """NumPy's long tail runs on the calling thread, after waiting for just its inputs."""
     assert op.reference is not None
     arrays = [memory.array_view(each) if isinstance(each, Handle) else each for each in inputs]  # type: ignore[arg-type]
-    with np.errstate(all="ignore"):
-        results = op.reference(*arrays, *attributes)
+    range_push(op.name)
+    try:
+        with np.errstate(all="ignore"):
+            results = op.reference(*arrays, *attributes)
+    finally:
+        range_pop()
     results = results if isinstance(results, tuple) else (results,)
     wanted: Sequence[Layout | None] = outputs or [None] * len(results)
-    return _unpacked([memory.from_array(np.asarray(each), layout, op.name) for each, layout in zip(results, wanted)])
+    tensors = [memory.from_array(np.asarray(each), layout, op.name) for each, layout in zip(results, wanted)]
+    if debugging.watched:
+        debugging.check_values(op.name, [memory.array_view(each) for each in tensors])
+    debugging.check_breakpoint(op.name)
+    return _unpacked(tensors)
 
 
 def _view_plan(op: Op, described: Sequence[Description], attributes: Inputs) -> Plan:

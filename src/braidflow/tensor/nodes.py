@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from braidflow._native import is_disposable
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.core.strides import equivalent, is_dense
-from braidflow.runtime.faults import call_site
+from braidflow.runtime.sites import call_site
 from braidflow.tensor import memory
 from braidflow.tensor.state import state
 
@@ -83,7 +83,7 @@ class Node:
         self.sequence: float = next(_sequence)
         self.hooks: Hooks | None = None
         if Anomalies.enabled:
-            self.own_hooks().site = call_site()
+            self.own_hooks().site = str(call_site())
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         """One gradient for each edge. An entry of `grads` is None when nothing reached that output."""

@@ -22,6 +22,9 @@ _FEW_PIECES = 8
 
 
 @schedule("copy")
+@schedule("zeros")
+@schedule("ones")
+@schedule("full")
 def _copy(program: Program, source: Operand, layout: Layout) -> None:
     program.output_layouts[:] = [layout for _ in program.output_layouts]
     copy(program, program.output(), source)

@@ -89,6 +89,7 @@ def _depthwise_weight_grad(builder: Builder, element: dtype, rank: int) -> None:
 
 def _launch(program: Program, built: Kernel, window: Window, channels: int, task_rows: int, **arguments: Any) -> None:
     block = _block(window, channels)
+    program.operations += 2 * window.rows * channels * len(window.taps)
     program.work += window.rows * channels * len(window.taps) // 8
     program.launch(
         built,

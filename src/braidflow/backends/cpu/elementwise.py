@@ -80,6 +80,7 @@ def map_elements(
         return
     if function is identity and isinstance(inputs[0], Operand) and transpose.try_copy(program, outputs[0], inputs[0]):
         return
+    program.operations += 0 if function is identity else outputs[0].numel
     inputs = [_untransposed(program, each, outputs[0]) if isinstance(each, Operand) else each for each in inputs]
     operands = [*(as_operand(each, shape) for each in inputs), *outputs]
     dims = coalesce(shape, outputs[0].order, operands)

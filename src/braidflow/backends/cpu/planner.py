@@ -8,8 +8,10 @@ from typing import Any
 from braidflow.backends.cpu.elementwise import schedule_expression
 from braidflow.backends.cpu.program import SCHEDULES, Program
 from braidflow.backends.cpu.reduction import reduce_elements
+from braidflow.backends.cpu.watch import add_checks
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.op import Op
+from braidflow.runtime import debugging
 
 
 def build_program(
@@ -20,6 +22,19 @@ def build_program(
     destination: Layout | None = None,
 ) -> Program | None:
     """None when this back end has no kernel for the call."""
+    program = _schedule(op, inputs, attributes, outputs, destination)
+    if program is not None and debugging.watched:
+        add_checks(program, debugging.watched)
+    return program
+
+
+def _schedule(
+    op: Op,
+    inputs: Sequence[Layout | TensorMeta | None],
+    attributes: tuple[Any, ...],
+    outputs: Sequence[Layout],
+    destination: Layout | None,
+) -> Program | None:
     updated = op.updates(len(inputs), *attributes) if op.updates else ()
 
     def empty() -> Program:

@@ -71,6 +71,8 @@ class Program:
         layouts = [each for each in (*self.input_layouts, *outputs) if isinstance(each, Layout)]
         # Roughly the cycles that the program takes; a schedule with heavy arithmetic adds to it.
         self.work = sum(layout.meta.numel for layout in layouts)
+        # For the profiler: see `runtime.ranges.Range`.
+        self.operations = 0
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> Operand:
         """An output, dense in the given physical order of dimensions; by default in its logical order."""
@@ -81,6 +83,11 @@ class Program:
             layout = Layout(layout.meta, layout.strides, stride_rules.dense(layout.meta.shape, order))
             self.output_layouts[index] = layout
         return Operand(len(self.inputs) + index, layout.meta.dtype, tuple(layout.meta.shape), layout.physical)
+
+    def written(self) -> list[Operand]:
+        """The outputs, and the inputs that are changed in place."""
+        changed = [_operand(slot, self.input_layouts[slot]) for slot in self._kinds]
+        return [*filter(None, changed), *map(self.output, range(len(self.output_layouts)))]
 
     def temporary(self, shape: Sequence[int], element: dtype, order: Sequence[int] | None = None) -> Operand:
         slot = len(self.input_layouts) + len(self.output_layouts) + len(self.temporaries)
@@ -119,7 +126,14 @@ class Program:
                 inputs.append((Kind.ABSENT if each is None else _NUMBER_KINDS[each.dtype], (), 0, 0))
         outputs = [(layout, layout.span * layout.meta.dtype.itemsize) for layout in self.output_layouts]
         steps = [(kernel.address, *fields, *kernel.failure) for kernel, *fields in self.launches]
-        return _native.Plan(self.name, inputs, outputs, self.temporaries, steps, self.work <= _TINY_WORK).run  # type: ignore[arg-type]
+        read = [each.meta for each in self.input_layouts[: len(self.inputs)] if isinstance(each, Layout)]
+        shapes = [[meta.shape for meta in metas] for metas in (read, self.metas)]
+        touched = [each for each in (*self.input_layouts, *self.output_layouts) if isinstance(each, Layout)]
+        size = sum(min(each.span, each.meta.numel) * each.meta.dtype.itemsize for each in touched)
+        tiny = self.work <= _TINY_WORK
+        return _native.Plan(
+            self.name, inputs, outputs, self.temporaries, steps, tiny, *shapes, self.operations, size
+        ).run
 
 
 def _operand(slot: int, described: Layout | TensorMeta | None) -> Operand | None:

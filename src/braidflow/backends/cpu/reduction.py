@@ -147,6 +147,7 @@ def reduce_elements(
     assert isinstance(main, Operand)
     if outputs[0].numel == 0:
         return
+    program.operations += main.numel
     kept = [dim for dim in range(main.ndim) if dim not in dims]
     extents = [size if dim in dims else 1 for dim, size in enumerate(main.shape)]
     if reducer.positions:

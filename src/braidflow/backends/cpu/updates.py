@@ -58,6 +58,7 @@ def _fused_update(program: Program, *arguments: Any) -> None:
         for index, row in enumerate(rows):
             table += [len(owners), row[0].numel, *row]
             owners += [index] * ceil_divide(row[0].numel, _TASK_ELEMENTS)
+        program.operations += sum(row[0].numel for row in rows)
         update = _update(rule, constants, element, width, len(numbers))
         program.launch(update, len(owners), rows=table, owners=owners, **numbers)
     for original, flat_copy in copied_back:

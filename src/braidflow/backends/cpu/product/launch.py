@@ -90,6 +90,7 @@ def multiply(
     tile = choose_tile(target, result.dtype, columns)
     blocking = block_product(target, tile, batches, window.rows, columns, taps, run)
     transposes = columns > 1 and right.strides[1] != 1
+    program.operations += 2 * batches * window.rows * columns * taps * run
     program.work += batches * window.rows * round_up(columns, tile.columns) * taps * run // _PRODUCTS_PER_WORK
     _launch(
         program,
@@ -133,6 +134,7 @@ def multiply_transposed(
     pieces = ceil_divide(points, blocking.piece)
     written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), result.dtype)
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
+    program.operations += 2 * batches * rows * columns * points
     program.work += batches * rows * round_up(columns, tile.columns) * points // _PRODUCTS_PER_WORK
     _launch(
         program,

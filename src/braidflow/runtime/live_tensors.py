@@ -1,0 +1,32 @@
+"""Finds what holds the memory. It scans the heap when asked, so that making a tensor records nothing."""
+
+from __future__ import annotations
+
+import gc
+from typing import NamedTuple
+
+from braidflow._native import Handle, Storage
+from braidflow.core.meta import TensorMeta
+from braidflow.runtime import sites
+
+
+class LiveTensor(NamedTuple):
+    """A storage, described by the largest tensor on it. A tiny op that ran at its call leaves no site."""
+
+    bytes: int
+    meta: TensorMeta
+    site: sites.Site | None
+
+
+def live_tensors() -> list[LiveTensor]:
+    """Largest first. Those that autograd saved are among them, and memory that belongs to NumPy is not."""
+    largest: dict[Storage, TensorMeta] = {}
+    for each in gc.get_objects():
+        if issubclass(type(each), Handle) and each._storage is not None and not each._storage.borrowed:
+            meta = each._layout.meta
+            largest[each._storage] = max(largest.get(each._storage, meta), meta, key=lambda meta: meta.numel)
+    found = [
+        LiveTensor(storage.nbytes, meta, sites.resolve(storage.site) if storage.site[0] >= 0 else None)
+        for storage, meta in largest.items()
+    ]
+    return sorted(found, key=lambda tensor: -tensor.bytes)
