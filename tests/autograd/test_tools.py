@@ -62,4 +62,4 @@ def test_profile(tmp_path):
     lines = profile.key_averages().table(sort_by="cpu_time_total", row_limit=1).splitlines()
     assert [line.split()[0] for line in lines] == ["Name", "block"]
     profile.export_chrome_trace(tmp_path / "trace.json")
-    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == 4
+    assert [event["ph"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]].count("X") == 4
