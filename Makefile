@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/python/*.*)
-# The AArch64 kernels run under qemu, and one test trains on Fashion-MNIST.
-SYSTEM_PACKAGES := qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross dataset-fashion-mnist
+# The AArch64 kernels run under qemu, odb is tested in gdb, and one test trains on Fashion-MNIST.
+SYSTEM_PACKAGES := gdb qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross dataset-fashion-mnist
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: demo test test-avx2 lint stubs bench system-packages
@@ -26,10 +26,11 @@ lint: .venv/test.installed
 
 stubs: .venv/test.installed
 	$(BIN)/python tools/write_stubs.py
+	$(BIN)/python tools/write_settings.py
 
 bench: .venv/test.installed
 	$(BIN)/python benchmarks/resnet50.py
-	$(BIN)/python benchmarks/resnet50.py --busy --rounds 3
+	$(BIN)/python benchmarks/resnet50.py --busy --rounds 2
 	$(BIN)/python benchmarks/resnet50.py --network irregular
 	$(BIN)/python benchmarks/overheads.py
 
@@ -42,4 +43,5 @@ $(BIN)/python:
 
 .venv/%.installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/python -m compileall -q src
 	touch $@

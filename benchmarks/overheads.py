@@ -1,4 +1,4 @@
-"""Times the fixed costs: a tiny op, the import, and the first step from an empty kernel cache."""
+"""Times the fixed costs: a tiny op, the import, an idle process, and the first step from an empty kernel cache."""
 
 import compileall
 import os
@@ -19,6 +19,14 @@ assert (a + b).tolist() == [2] * 4
 print(min(timeit.repeat("a + b", globals=globals(), number=20000, repeat=5)) / 20000 * 1e6)
 """
 IMPORT = "import time; start = time.perf_counter(); import {0}; print((time.perf_counter() - start) * 1e3)"
+IDLE = """
+import time, braidflow as flow
+(flow.ones(500, 500) @ flow.ones(500, 500)).sum().item()
+time.sleep(0.5)
+start = time.process_time()
+time.sleep(5)
+print((time.process_time() - start) / 5)
+"""
 
 
 def compare(title, program, unit):
@@ -44,7 +52,8 @@ def first_steps():
 
 if __name__ == "__main__":
     # pip compiles PyTorch's bytecode when it installs it, but not an editable install's.
-    compileall.compile_dir(braidflow.__path__[0], quiet=1)
+    compileall.compile_dir(os.path.dirname(braidflow.__file__), quiet=1)
     compare("Adding two 4-element tensors", ADD, "us")
     compare("Import", IMPORT, "ms")
+    print(f"An idle process: {float(subprocess.check_output([sys.executable, '-c', IDLE])):.3%} of a core")
     first_steps()

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
+from braidflow.cli import debugger, doctor
 from braidflow.core import settings
 from braidflow.version import __version__
 
 
 def _environment_help() -> str:
-    declared = [each for each in vars(settings).values() if isinstance(each, settings.Setting)]
     return "environment variables:\n" + "\n".join(
-        f"  {each.name:24}{each.meaning}: {each.accepted}" for each in declared
+        f"  {each.name}\n      {each.meaning}: {each.accepted}" for each in settings.SETTINGS
     )
 
 
@@ -24,5 +24,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"braidflow {__version__}")
-    parser.parse_args(arguments)
-    parser.print_help()
+    commands = parser.add_subparsers(dest="command", title="commands")
+    commands.add_parser("doctor", help="show versions, processor, threads, memory and cache, and run a self-test")
+    odb = commands.add_parser("odb", help="start gdb with odb's breakpoints, on a script or an interactive Python")
+    odb.add_argument("--script", action="store_true", help="print the path of the gdb file, for `source`, and exit")
+    odb.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py args")
+    options = parser.parse_args(arguments)
+    if options.command == "doctor":
+        doctor.run()
+    elif options.command is None:
+        parser.print_help()
+    elif not options.script:
+        debugger.start(options.program)
+    elif options.program:
+        odb.error("--script only prints a path; to debug a script, leave it out")
+    else:
+        print(debugger.COMMANDS)
