@@ -1,8 +1,11 @@
 #include "pool.h"
 
+#include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "allocator.h"
 #include "threads.h"
@@ -116,6 +119,18 @@ Outcome Pool::run(Kernel kernel, const int64_t* arguments, int64_t tasks, size_t
   return job->outcome;
 }
 
+void Pool::take_seat(int seat) {
+  thread_local int seated_among = 0;
+  int count = threads;
+  cpu_set_t cores;
+  if (std::exchange(seated_among, count) == count || sched_getaffinity(getpid(), sizeof cores, &cores)) return;
+  // Turning the seats by the process id spreads the workers of several programs over the cores.
+  if (CPU_COUNT(&cores) == count && seat < count)
+    for (int core = 0, place = 0; core < CPU_SETSIZE; ++core)
+      if (CPU_ISSET(core, &cores) && place++ != (seat + getpid()) % count) CPU_CLR(core, &cores);
+  sched_setaffinity(0, sizeof cores, &cores);
+}
+
 void Pool::help(int seat) {
   std::vector<std::shared_ptr<Job>> jobs;
   for (uint64_t seen = 0;;) {
@@ -127,6 +142,7 @@ void Pool::help(int seat) {
       seen = generation_;
       jobs = jobs_;
     }
+    take_seat(seat);
     for (auto& job : jobs) job->work(seat);
     jobs.clear();
   }

@@ -26,6 +26,10 @@ class Pool {
   // Safe from several threads at once. Of several failures, the lowest task's is reported.
   Outcome run(Kernel kernel, const int64_t* arguments, int64_t tasks, size_t scratch);
 
+  // When the pool has a thread for every core, binds this thread to its own; otherwise frees it. Left to itself, the
+  // system often stacks two of them on one core, above all beside a busy process. Seat 0 is the VM's worker.
+  void take_seat(int seat);
+
  private:
   struct Job;
   void help(int seat);

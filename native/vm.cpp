@@ -74,6 +74,7 @@ void Vm::start_threads() {
     profiler::role = profiler::kWorker;
     for (;;) {
       take(kCompute);
+      pool().take_seat(0);
       execute(*running_[kCompute]);
       std::lock_guard lock(mutex_);
       retire(kCompute);

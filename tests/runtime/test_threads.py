@@ -189,3 +189,23 @@ def test_exit_while_a_daemon_thread_waits():
         running.wait()
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_threads_are_bound_to_cores_only_when_they_fill_them():
+    source = """
+        import os, pathlib, time
+        cores = sorted(os.sched_getaffinity(0))[:2]
+        os.sched_setaffinity(0, cores)
+
+        def bindings(threads):
+            flow.set_num_threads(threads)
+            for _ in range(20):
+                flow.ones(1 << 22).sum().item()
+                time.sleep(0.005)
+            names = {int(path.parent.name): path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")}
+            own = [task for task, name in names.items() if name.startswith(("flow-worker", "flow-pool"))]
+            return sorted(sorted(os.sched_getaffinity(task)) for task in own)
+
+        print(bindings(len(cores)) == [[core] for core in cores], bindings(3) == [cores] * 3)
+    """
+    assert output_of(source) == ["True", "True"]
