@@ -17,14 +17,17 @@ inline std::atomic<int> spin_microseconds{50};
 // Starts a detached, named thread that leaves signals to Python's threads.
 template <typename Body>
 void start_thread(std::string name, Body body) {
-  std::thread([name = std::move(name), body] {
+  // Both sides name it, so that neither can see it under the name that it inherits.
+  std::thread thread([name, body] {
     sigset_t signals;
     sigemptyset(&signals);
     for (int number : {SIGINT, SIGTERM, SIGALRM, SIGCHLD}) sigaddset(&signals, number);
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     pthread_setname_np(pthread_self(), name.c_str());
     body();
-  }).detach();
+  });
+  pthread_setname_np(thread.native_handle(), name.c_str());
+  thread.detach();
 }
 
 // Polls for a short while; false means that the caller should sleep instead.

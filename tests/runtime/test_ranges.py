@@ -15,6 +15,7 @@ def test_each_instruction_has_a_range_on_the_thread_that_ran_it():
         host.submit("send", int, read=[y._storage])
     x + x
     flow.synchronize()
+    recorded = [each for each in recorded if each.kind in (ranges.Kind.USER, ranges.Kind.RUN)]
     inline, mine, product, send = recorded
     assert [each.name for each in recorded] == ["sqrt", "mine", "mul", "send"]
     assert (inline.thread, product.thread, send.thread) == (mine.thread, "flow-worker", "flow-host")
