@@ -60,6 +60,8 @@ struct Program {
   // For odb and the profiler.
   std::vector<std::vector<int64_t>> input_shapes, output_shapes;
   double operations = 0, bytes = 0;
+  // A graph's steps again, op by op and with the user's lines, for when odb or the profiler looks on.
+  std::vector<std::pair<std::shared_ptr<const Program>, Site>> parts;
 };
 
 struct Instruction {

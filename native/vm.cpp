@@ -23,12 +23,22 @@ bool spoils(const Usage& usage, uint64_t sequence) {
   return !usage.intact || raised_after == 0 || sequence <= raised_after;
 }
 
+// The op that a step belongs to, and the user's line.
+std::pair<std::string, Site> origin(const Instruction& instruction, size_t step) {
+  for (auto& [part, site] : instruction.program->parts) {
+    if (step < part->steps.size()) return {part->name, site};
+    step -= part->steps.size();
+  }
+  return {instruction.program->name, instruction.site};
+}
+
 }  // namespace
 
 bool Vm::may_run_inline(const Program& program) const {
-  return program.tiny && done_[kCompute] == submitted_[kCompute] && !paused() && breakpoints_.empty() && !watching_ &&
-         !braidflow_odb_armed;
+  return program.tiny && done_[kCompute] == submitted_[kCompute] && !debugged() && !braidflow_odb_armed;
 }
+
+bool Vm::observed() const { return debugged() || braidflow_odb_armed || profiler::enabled; }
 
 bool Vm::runs_unobserved(const Program& program) const {
   return may_run_inline(program) && reached(submitted_) && !profiler::enabled;
@@ -173,8 +183,9 @@ void Vm::execute(Instruction& instruction) {
       stop_after(instruction, step->fault_message);
       continue;
     }
-    fault.reset(new Fault{program.name, check ? step->fault_kind : "scratch", step->fault_message, instruction.site,
-                          outcome.report[0], outcome.report[1]});
+    auto [op, site] = origin(instruction, step - program.steps.begin());
+    fault.reset(new Fault{op, check ? step->fault_kind : "scratch", step->fault_message, site, outcome.report[0],
+                          outcome.report[1]});
     remember(fault);
   }
   settle(instruction, fault);

@@ -34,6 +34,8 @@ class Vm {
   uint64_t submit(Instruction&& instruction);
   // Whether an instruction would run at once, on the caller's thread, with nobody watching.
   bool runs_unobserved(const Program& program) const;
+  // Whether odb, gdb or the profiler is in use.
+  bool observed() const;
   bool reached(const Clock& clock) const { return done_[kCompute] >= clock[kCompute] && done_[kHost] >= clock[kHost]; }
   bool full() const;
   Clock submitted() const { return submitted_; }
@@ -84,6 +86,7 @@ class Vm {
   static constexpr uint64_t kOpen = UINT64_MAX;
 
   bool may_run_inline(const Program& program) const;
+  bool debugged() const { return paused() || !breakpoints_.empty() || watching_; }
   void start_threads();
   void advance();
   void schedule();

@@ -74,7 +74,9 @@ void Vm::halt(uint64_t limit, Stop stop) {
 
 bool Vm::stops_before(const Instruction& instruction) {
   const std::string& op = instruction.program->name;
-  if (breakpoints_.empty() || instruction.sequence <= excused_ || !breakpoints_.count(op)) return false;
+  // A fused kernel's name is its ops' names, joined by "+".
+  auto names = [&](const std::string& name) { return ("+" + op + "+").find("+" + name + "+") != std::string::npos; };
+  if (instruction.sequence <= excused_ || std::none_of(breakpoints_.begin(), breakpoints_.end(), names)) return false;
   halt(instruction.sequence - 1, {"breakpoint", op, instruction.site, instruction.sequence});
   return true;
 }

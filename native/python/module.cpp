@@ -2,6 +2,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "binding.h"
@@ -22,6 +23,29 @@ void submit_host(std::string name, std::vector<Storage*> read, std::vector<Stora
   vm().submit(std::move(instruction));
 }
 
+// A graph's guards. Each is (object, what it held): a dict's keys and values, in which NotImplemented matches any
+// value; or a collection's items; or, with a third field, the attributes of those names. All are compared by identity.
+bool unchanged(nb::list guards) {
+  for (nb::handle guard : guards) {
+    PyObject *object = PyTuple_GET_ITEM(guard.ptr(), 0), *record = PyTuple_GET_ITEM(guard.ptr(), 1);
+    PyObject** held = PySequence_Fast_ITEMS(record);
+    if (PyTuple_GET_SIZE(guard.ptr()) == 3) {
+      for (nb::handle name : nb::borrow<nb::tuple>(PyTuple_GET_ITEM(guard.ptr(), 2)))
+        if (nb::getattr(object, name, Py_NotImplemented).ptr() != *held++) return false;
+    } else if (PyDict_Check(object)) {
+      if (2 * PyDict_GET_SIZE(object) != PyTuple_GET_SIZE(record)) return false;
+      PyObject *key, *value;
+      for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value); held += 2)
+        if (key != held[0] || (value != held[1] && held[1] != Py_NotImplemented)) return false;
+    } else {
+      nb::tuple items(nb::handle{object});
+      if (items.size() != size_t(PyTuple_GET_SIZE(record))) return false;
+      if (!std::equal(held, held + items.size(), PySequence_Fast_ITEMS(items.ptr()))) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -40,6 +64,9 @@ NB_MODULE(_native, module) {
     hooks.raise_paused = raise_paused.release().ptr();
   });
 
+  module.def("unchanged", unchanged);
+  module.def("submitted", [] { return vm().submitted()[kCompute]; });
+  module.def("wait_until", [](uint64_t sequence) { wait_until({sequence, 0}); });
   module.def("drain", drain);
   module.def("wait_for_rest", wait_for_rest);
   module.def("wait_for_room", wait_for_room);

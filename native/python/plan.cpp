@@ -2,6 +2,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "binding.h"
@@ -17,6 +18,8 @@ using Shapes = std::vector<std::vector<int64_t>>;
 using Output = std::pair<nb::object, size_t>;
 using StepFields = std::tuple<uintptr_t, int64_t, size_t, std::vector<int64_t>, std::vector<std::pair<int, int>>,
                               std::string, std::string>;
+// Name, site, count of steps, input and output shapes, operations, bytes.
+using PartFields = std::tuple<std::string, Site, size_t, Shapes, Shapes, double, double>;
 
 int64_t scalar_bits(Kind kind, PyObject* number) {
   int64_t bits = 0;
@@ -55,7 +58,44 @@ struct Plan {
     }
   }
 
-  // Returns one tensor or a tuple of them; or None if another thread changed an input's layout meanwhile.
+  void divide(std::vector<PartFields> parts) {
+    auto step = program->steps.begin();
+    for (auto& [name, site, count, input_shapes, output_shapes, operations, bytes] : parts) {
+      Program part{name, {step, step + count}, false, input_shapes, output_shapes, operations, bytes};
+      program->parts.emplace_back(std::make_shared<Program>(std::move(part)), site);
+      step += count;
+    }
+  }
+
+  // A graph is compiled on the assumption that what it writes is no other input's memory.
+  bool writes_overlap(const Instruction& instruction) const {
+    std::vector<std::tuple<int64_t, int64_t, bool>> extents;
+    extents.reserve(inputs.size());
+    for (size_t index = 0; index < inputs.size(); ++index)
+      if (auto& [kind, layout, itemsize, span] = inputs[index]; kind >= Kind::kRead && span)
+        extents.emplace_back(instruction.operands[index], instruction.operands[index] + span, kind != Kind::kRead);
+    std::sort(extents.begin(), extents.end());
+    int64_t used_end = 0, written_end = 0;
+    for (auto [start, end, writes] : extents) {
+      if (start < (writes ? used_end : written_end)) return true;
+      used_end = std::max(used_end, end);
+      if (writes) written_end = std::max(written_end, end);
+    }
+    return false;
+  }
+
+  void submit(Instruction&& instruction) const {
+    if (program->parts.empty() || !vm().observed()) return void(vm().submit(std::move(instruction)));
+    for (auto& [part, site] : program->parts) {
+      Instruction piece = instruction;
+      piece.program = part;
+      piece.site = site;
+      instruction.bytes = 0;
+      vm().submit(std::move(piece));
+    }
+  }
+
+  // Returns one tensor or a tuple of them; or None if an input has another layout, or a graph's inputs overlap.
   nb::object run(nb::tuple arguments) {
     if (arguments.size() != inputs.size()) throw nb::type_error("a plan was given the wrong number of inputs");
     if (vm().full()) wait_for_room();
@@ -96,7 +136,10 @@ struct Plan {
         if (kind < Kind::kRead) continue;
         Handle* tensor = as_handle(PyTuple_GET_ITEM(arguments.ptr(), index));
         if (!tensor || tensor->layout != layout.ptr()) return nb::none();
-        Storage& storage = nb::cast<Storage&>(nb::handle(tensor->storage ? tensor->storage : Py_None));
+        nb::handle memory(tensor->storage ? tensor->storage : Py_None);
+        // A tensor left over from a trace has no storage, and says so when asked.
+        if (static PyObject* type = nb::type<Storage>().ptr(); memory.type().ptr() != type) memory.attr("wait")(false);
+        Storage& storage = nb::cast<Storage&>(memory);
         int64_t start = tensor->offset * itemsize;
         if (span && (start < 0 || size_t(start + span) > storage.bytes))
           throw std::runtime_error(program->name + ": a tensor reaches outside its storage");
@@ -107,8 +150,9 @@ struct Plan {
         shared |= storage.shared();
         if (storage.shared() && kind != Kind::kRead) shared_destinations.push_back(storage.usage);
       }
+      if (!program->parts.empty() && writes_overlap(instruction)) return nb::none();
       if (shared) refuse_if_stuck(UINT64_MAX, "an op on memory shared with NumPy must finish before it returns");
-      vm().submit(std::move(instruction));
+      submit(std::move(instruction));
     }
     // Another library may touch shared memory as soon as this call returns.
     if (shared) wait_until({vm().submitted()[kCompute], 0});
@@ -131,6 +175,7 @@ void bind_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<std::string, std::vector<Input>, std::vector<Output>, std::vector<size_t>, std::vector<StepFields>,
                     bool, Shapes, Shapes, double, double>())
+      .def("divide", &Plan::divide)
       .def("run", &Plan::run);
 }
 
