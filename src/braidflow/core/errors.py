@@ -7,3 +7,7 @@ class OutOfMemoryError(RuntimeError):
 
 class OperandTypeError(TypeError):
     """An op's input is neither a tensor nor a number. Python's operators answer it with `NotImplemented`."""
+
+
+class TraceError(RuntimeError):
+    """Code that is being compiled did something that a graph cannot repeat."""

@@ -50,6 +50,9 @@ class Op:
     reducer: Any = field(default=None, kw_only=True)
     # The same result from other ops. Without a `gradient`, autograd differentiates this.
     decomposition: Rule | None = field(default=None, kw_only=True)
+    # For an op that a back end claims: the same result from elementwise ops and reductions, which a graph can fuse
+    # with their neighbours. It may decline by returning NotImplemented.
+    stages: Rule | None = field(default=None, kw_only=True)
     # The same result from NumPy arrays.
     reference: Rule | None = field(default=None, kw_only=True)
 

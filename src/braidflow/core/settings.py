@@ -97,6 +97,14 @@ NUM_THREADS = Setting(
     "the cores that affinity and quota allow",
     _between(1, MOST_THREADS),
 )
+PASSES = ("dead_code", "stages", "common", "constants", "layout", "checkpoints", "recompute", "fusion", "sink")
+SKIP_PASSES = Setting(
+    "BRAIDFLOW_SKIP_PASSES",
+    "compiler passes to leave out, when looking for a fault",
+    f"any of {', '.join(PASSES)}, with commas between",
+    "none",
+    lambda text: [_choice(*PASSES)(name.strip()) for name in text.split(",")],
+)
 VM_MULTI_THREAD = Setting(
     "BRAIDFLOW_VM_MULTI_THREAD", "0: no VM threads, every op runs at its call", _SWITCH, "1", _switch, True
 )

@@ -76,6 +76,13 @@ class Value(Node):
             return self.__ne__(0)
         return self.builder.value("cast", target, self.lanes, self)
 
+    def rounded(self, target: dtype) -> Value:
+        """What storing the value as this type and loading it again would give."""
+        value = self.cast(target)
+        if value.dtype is target:
+            return value
+        return self.builder.value("round", value.dtype, value.lanes, value, detail=target)
+
     def bitcast(self, target: dtype) -> Value:
         """The same bits as another type; the lane count changes with the item size."""
         return self.builder.value("bitcast", target, self.lanes * self.dtype.itemsize // target.itemsize, self)

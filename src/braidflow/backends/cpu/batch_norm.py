@@ -10,56 +10,7 @@ from braidflow.backends.cpu.operand import Operand
 from braidflow.backends.cpu.program import Program, schedule
 from braidflow.backends.cpu.reduction import reduce_elements
 from braidflow.core import dtypes
-from braidflow.kernel import Value
-from braidflow.kernel.math import fma, maximum, sqrt
-from braidflow.kernel.reducer import Reducer, add_states
-
-
-def _wide(value: Value) -> Value:
-    return value.cast(dtypes.float64)
-
-
-def _moments(value: Value, pivot: Value) -> list[Value]:
-    # Measured from one of the channel's own values, the sums stay accurate far from zero.
-    distance = _wide(value) - _wide(pivot)
-    return [distance, distance * distance]
-
-
-def _gradient_terms(grad: Value, value: Value, mean: Value) -> list[Value]:
-    return [grad, grad * (value - mean)]
-
-
-def _two_sums(element: dtypes.dtype) -> list[tuple[dtypes.dtype, int]]:
-    return [(dtypes.float64, 0)] * 2
-
-
-_MOMENTS = Reducer(_two_sums, add_states, _moments)
-_GRADIENT_SUMS = Reducer(_two_sums, add_states, _gradient_terms)
-
-
-def _statistics(first: Value, second: Value, pivot: Value, weight: Value, count: Value, eps: Value) -> list[Value]:
-    shift = first / count
-    variance = maximum(second / count - shift * shift, 0)
-    inverse_deviation = 1 / sqrt(variance + eps)
-    return [pivot + shift, inverse_deviation, variance * count / (count - 1), weight * inverse_deviation]
-
-
-def _scale(variance: Value, weight: Value, eps: Value) -> Value:
-    return weight / sqrt(variance + eps)
-
-
-def _normalized(value: Value, mean: Value, scale: Value, bias: Value) -> Value:
-    return fma(value - mean, scale, bias)
-
-
-def _gradient_factors(total: Value, along: Value, inverse_deviation: Value, weight: Value, count: Value) -> list[Value]:
-    scale = weight * inverse_deviation
-    slope = -scale * along * inverse_deviation * inverse_deviation / count
-    return [along * inverse_deviation, total, scale, slope, -scale * total / count]
-
-
-def _input_gradient(grad: Value, value: Value, mean: Value, scale: Value, slope: Value, offset: Value) -> Value:
-    return fma(grad, scale, fma(value - mean, slope, offset))
+from braidflow.kernel import batch_norm as formulas
 
 
 def _others(input: Operand) -> list[int]:
@@ -86,10 +37,10 @@ def _training(program: Program, input: Operand, weight: Operand | None, bias: Op
     mean, inverse_deviation, variance = (program.output(index) for index in (1, 2, 3))
     pivot = input.window(mean.shape, input.strides[1:2])
     sums, (scale,) = _vectors(program, input, 2, dtypes.float64), _vectors(program, input, 1, mean.dtype)
-    reduce_elements(program, _MOMENTS, sums, [input, pivot.along(1, input.ndim)], _others(input))
+    reduce_elements(program, formulas.MOMENTS, sums, [input, pivot.along(1, input.ndim)], _others(input))
     inputs = [*sums, pivot, weight or 1.0, float(input.numel // input.shape[1]), eps]
-    _per_channel(program, _statistics, [mean, inverse_deviation, variance, scale], inputs)
-    _per_element(program, _normalized, [input], [mean, scale, bias or 0.0])
+    _per_channel(program, formulas.statistics, [mean, inverse_deviation, variance, scale], inputs)
+    _per_element(program, formulas.normalized, [input], [mean, scale, bias or 0.0])
 
 
 @schedule("batch_norm_inference")
@@ -103,8 +54,8 @@ def _inference(
     eps: Operand,
 ) -> None:
     (scale,) = _vectors(program, input, 1, dtypes.arithmetic_type(input.dtype))
-    _per_channel(program, _scale, [scale], [variance, weight or 1.0, eps])
-    _per_element(program, _normalized, [input], [mean, scale, bias or 0.0])
+    _per_channel(program, formulas.scale, [scale], [variance, weight or 1.0, eps])
+    _per_element(program, formulas.normalized, [input], [mean, scale, bias or 0.0])
 
 
 @schedule("batch_norm_backward")
@@ -114,7 +65,7 @@ def _backward(
     if 0 not in grad.strides:
         grad = arranged(program, grad, input.order)
     sums, factors = _vectors(program, input, 2, dtypes.float64), _vectors(program, input, 3, mean.dtype)
-    reduce_elements(program, _GRADIENT_SUMS, sums, [grad, input, mean.along(1, input.ndim)], _others(input))
+    reduce_elements(program, formulas.GRADIENT_SUMS, sums, [grad, input, mean.along(1, input.ndim)], _others(input))
     inputs = [*sums, inverse_deviation, weight or 1.0, float(input.numel // input.shape[1])]
-    _per_channel(program, _gradient_factors, [program.output(1), program.output(2), *factors], inputs)
-    _per_element(program, _input_gradient, [grad, input], [mean, *factors])
+    _per_channel(program, formulas.gradient_factors, [program.output(1), program.output(2), *factors], inputs)
+    _per_element(program, formulas.input_gradient, [grad, input], [mean, *factors])

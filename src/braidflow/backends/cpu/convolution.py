@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from braidflow.backends.cpu import depthwise
 from braidflow.backends.cpu.elementwise import arranged, copy
-from braidflow.backends.cpu.matmul import product_type, widened
+from braidflow.backends.cpu.matmul import Ending, product_schedule, product_type
 from braidflow.backends.cpu.operand import Operand
 from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed
-from braidflow.backends.cpu.program import Program, schedule
+from braidflow.backends.cpu.product.epilogue import Unwritten
+from braidflow.backends.cpu.program import Program
 from braidflow.backends.cpu.window import Window
 from braidflow.core.convolution import Convolution
 from braidflow.core.shapes import Shape, ceil_divide, replaced
@@ -117,10 +118,11 @@ def _row_length(weight: Operand) -> int:
     return math.prod(weight.shape[1:])
 
 
-@schedule("convolution")
-def _forward(program: Program, input: Operand, weight: Operand, bias: Operand | None, form: Convolution) -> None:
-    order = channels_last_order(input.ndim)
-    with widened(program, program.output(0, order), order) as result:
+@product_schedule("convolution")
+def _forward(
+    program: Program, ending: Ending, input: Operand, weight: Operand, bias: Operand | None, form: Convolution
+) -> None:
+    with ending(channels_last_order(input.ndim), not _is_depthwise(weight, form)) as result:
         weight, bias = _filters(program, weight, form), bias and arranged(program, bias, None, result.dtype)
         source, window, run = _forward_window(program, input, result, weight, form)
         if _is_depthwise(weight, form):
@@ -132,18 +134,23 @@ def _forward(program: Program, input: Operand, weight: Operand, bias: Operand | 
         )
 
 
-@schedule("transposed_convolution")
+@product_schedule("transposed_convolution")
 def _input_gradient(
-    program: Program, grad: Operand, weight: Operand, bias: Operand | None, form: Convolution, size: Shape
+    program: Program,
+    ending: Ending,
+    grad: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    form: Convolution,
+    size: Shape,
 ) -> None:
-    order = channels_last_order(grad.ndim)
-    with widened(program, program.output(0, order), order) as result:
+    with ending(channels_last_order(grad.ndim), not _is_depthwise(weight, form)) as result:
         grad, weight = _channels_last(program, grad), _filters(program, weight, form)
         bias = bias and arranged(program, bias, None, result.dtype)
         run, columns, length = weight.shape[0] // form.groups, weight.shape[1], _row_length(weight)
         groups = Batch(form.groups, run, run * length, columns, columns)
         for part, window in _phases(result, grad, weight, form):
-            if not window.taps:
+            if not window.taps and not isinstance(part, Unwritten):
                 copy(program, part, 0 if bias is None else bias.along(1, part.ndim))
             elif _is_depthwise(weight, form):
                 depthwise.convolve(program, part, grad, window, weight, bias)
@@ -152,10 +159,11 @@ def _input_gradient(
                 multiply(program, part, grad, _simplified(window), right, bias, [groups])
 
 
-@schedule("convolution_weight_grad")
-def _weight_gradient(program: Program, grad: Operand, input: Operand, form: Convolution, size: Shape) -> None:
-    order = channels_last_order(grad.ndim)
-    with widened(program, program.output(0, order), order) as result:
+@product_schedule("convolution_weight_grad")
+def _weight_gradient(
+    program: Program, ending: Ending, grad: Operand, input: Operand, form: Convolution, size: Shape
+) -> None:
+    with ending(channels_last_order(grad.ndim), False) as result:
         grad = _channels_last(program, grad)
         source, window, _ = _forward_window(program, input, grad, result, form)
         rows, length = result.shape[0] // form.groups, _row_length(result)

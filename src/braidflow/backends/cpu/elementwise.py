@@ -126,14 +126,19 @@ def arranged(
     return result
 
 
-def followed_order(program: Program) -> Sequence[int] | None:
-    """The physical order that an output takes from an input of its shape whose layout is private."""
+def private_order(program: Program, shape: Sequence[int]) -> Sequence[int] | None:
+    """The physical order of the first input of this shape whose layout is private."""
     for layout, operand in zip(program.input_layouts, program.inputs):
-        if isinstance(layout, Layout) and layout.private and layout.meta.shape == program.metas[0].shape:
+        if isinstance(layout, Layout) and layout.private and layout.meta.shape == shape:
             assert operand is not None
             if 0 not in operand.strides:
                 return operand.order
     return None
+
+
+def followed_order(program: Program) -> Sequence[int] | None:
+    """The physical order that the first output takes from the inputs."""
+    return private_order(program, program.metas[0].shape)
 
 
 def schedule_expression(program: Program, op: Op, read_as: Sequence[dtype | None], *attributes: Hashable) -> None:

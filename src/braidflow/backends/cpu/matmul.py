@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from braidflow.backends.cpu.elementwise import arranged, copy
 from braidflow.backends.cpu.operand import Operand, coalesce
 from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed
-from braidflow.backends.cpu.program import Program, schedule
+from braidflow.backends.cpu.program import Program, Schedule, schedule
 from braidflow.backends.cpu.window import Window
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
@@ -19,9 +20,28 @@ def product_type(element: dtype) -> dtype:
     return dtypes.arithmetic_type(element) if element.is_floating_point else dtypes.int64
 
 
+# `ending(order, takes_epilogue, takes_sums)` is a context that gives a product somewhere to write, dense in that
+# order and of the product's type. Whatever must follow the product is launched when the context ends.
+Ending = Callable[..., contextlib.AbstractContextManager[Operand]]
+# Schedules that take (program, ending, *inputs, *attributes).
+PRODUCTS: dict[str, Schedule] = {}
+
+
+def product_schedule(name: str) -> Callable[[Schedule], Schedule]:
+    def register(function: Schedule) -> Schedule:
+        PRODUCTS[name] = function
+        schedule(name)(lambda program, *arguments: function(program, functools.partial(_plain, program), *arguments))
+        return function
+
+    return register
+
+
 @contextlib.contextmanager
-def widened(program: Program, output: Operand, order: Sequence[int] | None = None) -> Iterator[Operand]:
+def _plain(
+    program: Program, order: Sequence[int], takes_epilogue: bool = True, takes_sums: bool = True
+) -> Iterator[Operand]:
     """The output itself, or a stand-in of the product's type that is converted afterwards."""
+    output = program.output(0, order)
     element = product_type(output.dtype)
     result = output if element is output.dtype else program.temporary(output.shape, element, order)
     yield result
@@ -67,16 +87,17 @@ def matrix_product(program: Program, result: Operand, left: Operand, right: Oper
         multiply(program, result, left, window, right.window(right.shape[-2:], right.strides[-2:]), bias, batch)
 
 
-@schedule("matmul")
-def _matmul(program: Program, left: Operand, right: Operand) -> None:
-    with widened(program, program.output()) as result:
+@product_schedule("matmul")
+def _matmul(program: Program, ending: Ending, left: Operand, right: Operand) -> None:
+    rank = max(left.ndim, right.ndim)
+    with ending(range(rank), right.shape[-1] > 1 and _runs_along(left, -1), rank == 2) as result:
         left, right = (each.expand((*result.shape[:-2], *each.shape[-2:])) for each in (left, right))
         matrix_product(program, result, left, right, None)
 
 
-@schedule("linear")
-def _linear(program: Program, input: Operand, weight: Operand, bias: Operand | None) -> None:
-    with widened(program, program.output()) as result:
+@product_schedule("linear")
+def _linear(program: Program, ending: Ending, input: Operand, weight: Operand, bias: Operand | None) -> None:
+    with ending(range(input.ndim), weight.shape[0] > 1 and _runs_along(input, -1)) as result:
         if result.numel:
             rows = result.numel // result.shape[-1]
             shape = (rows, input.shape[-1])

@@ -94,6 +94,11 @@ class Program:
         self.temporaries.append(math.prod(shape) * element.itemsize)
         return Operand(slot, element, tuple(shape), stride_rules.dense(shape, order))
 
+    def enlarge(self, temporary: Operand, count: int) -> None:
+        """For a temporary whose count of elements is known only after its first use."""
+        index = temporary.slot - len(self.input_layouts) - len(self.output_layouts)
+        self.temporaries[index] = count * temporary.dtype.itemsize
+
     def launch(self, kernel: Kernel, tasks: int, /, scratch: int = 0, **arguments: Any) -> None:
         """Runs tasks 0 to `tasks` - 1 in any order, after all earlier launches. `scratch` is in bytes a thread."""
         values: list[Any] = []
@@ -114,26 +119,29 @@ class Program:
             values += table
         patches = [(word, value.slot) for word, value in enumerate(values) if isinstance(value, Operand)]
         if tasks:
-            self.launches.append(Launch(kernel, tasks, scratch, [_word(value) for value in values], patches))
+            self.launches.append(Launch(kernel, tasks, scratch, [as_word(value) for value in values], patches))
 
-    def compile(self) -> Callable[[tuple[Any, ...]], Any]:
-        inputs: list[tuple[Kind, object, int, int]] = []
-        for slot, each in enumerate(self.input_layouts):
-            if isinstance(each, Layout):
-                itemsize = each.meta.dtype.itemsize
-                inputs.append((self._kinds.get(slot, Kind.READ), each, itemsize, each.span * itemsize))
-            else:
-                inputs.append((Kind.ABSENT if each is None else _NUMBER_KINDS[each.dtype], (), 0, 0))
-        outputs = [(layout, layout.span * layout.meta.dtype.itemsize) for layout in self.output_layouts]
-        steps = [(kernel.address, *fields, *kernel.failure) for kernel, *fields in self.launches]
+    def summary(self) -> tuple[Any, ...]:
+        """For odb and the profiler: the input and output shapes, the operations, and the bytes."""
         read = [each.meta for each in self.input_layouts[: len(self.inputs)] if isinstance(each, Layout)]
-        shapes = [[meta.shape for meta in metas] for metas in (read, self.metas)]
         touched = [each for each in (*self.input_layouts, *self.output_layouts) if isinstance(each, Layout)]
         size = sum(min(each.span, each.meta.numel) * each.meta.dtype.itemsize for each in touched)
+        return [meta.shape for meta in read], [meta.shape for meta in self.metas], self.operations, size
+
+    def compile(self) -> Callable[[tuple[Any, ...]], Any]:
+        inputs = [native_input(each, self._kinds.get(slot, Kind.READ)) for slot, each in enumerate(self.input_layouts)]
+        outputs = [(layout, layout.span * layout.meta.dtype.itemsize) for layout in self.output_layouts]
+        steps = [(kernel.address, *fields, *kernel.failure) for kernel, *fields in self.launches]
         tiny = self.work <= _TINY_WORK
-        return _native.Plan(
-            self.name, inputs, outputs, self.temporaries, steps, tiny, *shapes, self.operations, size
-        ).run
+        return _native.Plan(self.name, inputs, outputs, self.temporaries, steps, tiny, *self.summary()).run
+
+
+def native_input(described: Layout | TensorMeta | None, kind: Kind) -> tuple[Kind, object, int, int]:
+    """How a native plan takes an input. `kind` applies if it is a tensor."""
+    if isinstance(described, Layout):
+        itemsize = described.meta.dtype.itemsize
+        return kind, described, itemsize, described.span * itemsize
+    return Kind.ABSENT if described is None else _NUMBER_KINDS[described.dtype], (), 0, 0
 
 
 def _operand(slot: int, described: Layout | TensorMeta | None) -> Operand | None:
@@ -142,7 +150,7 @@ def _operand(slot: int, described: Layout | TensorMeta | None) -> Operand | None
     return None if described is None else Operand(slot, described.dtype, (), (), is_number=True)
 
 
-def _word(value: Operand | float) -> int:
+def as_word(value: Operand | float) -> int:
     if isinstance(value, Operand):
         return value.offset * value.dtype.itemsize
     return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)

@@ -31,7 +31,9 @@ class _Form(NamedTuple):
     reducer: Reducer
     element_type: dtype
     accesses: tuple[Access, ...]
+    # The last `stored_count` of these are written, at every element.
     input_count: int
+    stored_count: int
     kept_rank: int
     reduced_rank: int
     reads_states: bool
@@ -74,12 +76,17 @@ class _Frame:
                 yield [index, *rest]
 
     def element(self, coordinates: Sequence[Any], column: Value, mask: Value | None) -> State:
-        values: State = [
-            cursor.load(dot(coordinates, strides), column, mask)
+        places = [
+            (cursor, dot(coordinates, strides))
             for cursor, strides in zip(self.cursors[: self.form.input_count], self.strides)
         ]
+        read = self.form.input_count - self.form.stored_count
+        values: State = [cursor.load(start, column, mask) for cursor, start in places[:read]]
         if not self.form.reads_states:
             values = self.form.reducer.element(*values)
+        for (cursor, start), value in zip(places[read:], values):
+            cursor.store(start, column, value, mask)
+        values = values[self.form.stored_count :]
         return [value.cast(empty.dtype).splat(self.builder.lanes) for value, empty in zip(values, self.identity)]
 
     def results(self, state: State, coordinates: Sequence[Any]) -> Iterator[tuple[Cursor, Any, Value]]:
@@ -141,8 +148,12 @@ def reduce_elements(
     outputs: Sequence[Operand],
     inputs: Sequence[Operand | float],
     dims: Sequence[int],
+    stored: Sequence[Operand] = (),
 ) -> None:
-    """Folds the inputs, broadcast to the first one's shape, over `dims`. Outputs may keep those dimensions or not."""
+    """Folds the inputs, broadcast to the first one's shape, over `dims`. Outputs may keep those dimensions or not.
+
+    With `stored`, the reducer's `element` gives a value for each of them ahead of its state.
+    """
     main = inputs[0]
     assert isinstance(main, Operand)
     if outputs[0].numel == 0:
@@ -157,7 +168,20 @@ def reduce_elements(
         strides = dict(enumerate(output.strides) if output.ndim == main.ndim else zip(kept, output.strides))
         return output.window(main.shape, [strides[dim] if dim in kept else 0 for dim in range(main.ndim)])
 
-    _launch(program, reducer, main.dtype, [spread(each) for each in outputs], inputs, dims, math.prod(extents), False)
+    results, count = [spread(each) for each in outputs], math.prod(extents)
+    _launch(program, reducer, main.dtype, results, [*inputs, *stored], dims, count, False, len(stored))
+
+
+def merge_states(
+    program: Program,
+    reducer: Reducer,
+    element_type: dtype,
+    outputs: Sequence[Operand],
+    states: Sequence[Operand],
+    count: int,
+) -> None:
+    """Finishes a fold of `count` elements from its pieces' states, which lie along the first dimension."""
+    _launch(program, reducer, element_type, outputs, states, [0], count, True)
 
 
 def _launch(
@@ -169,6 +193,7 @@ def _launch(
     dims: Sequence[int],
     count: int,
     reads_states: bool,
+    stored_count: int = 0,
 ) -> None:
     """Outputs have the inputs' shape here, with strides of zero on the reduced dimensions."""
     shape = outputs[0].shape
@@ -201,7 +226,9 @@ def _launch(
         for dim, own in enumerate(strides):
             own[len(inputs) :] = [written[0].strides[dim + 1] if dim < len(kept) else 0] * len(written)
     accesses = tuple(map(describe, [*operands[: len(inputs)], *written], strides[len(kept) - 1 if across else -1]))
-    form = _Form(reducer, element_type, accesses, len(inputs), len(kept), len(reduced), reads_states, pieces > 1)
+    form = _Form(
+        reducer, element_type, accesses, len(inputs), stored_count, len(kept), len(reduced), reads_states, pieces > 1
+    )
     units = math.prod(grid)
     task_units = max(1, TASK_ELEMENTS * units // max(total, 16 * units))
     generator: Callable[..., Any] = _reduce_across if across else _reduce_along
@@ -222,4 +249,4 @@ def _launch(
             output.window(written[0].shape, [0, *(own[index] for _, own in kept)])
             for index, output in enumerate(outputs, len(inputs))
         ]
-        _launch(program, reducer, element_type, finals, written, [0], count, True)
+        merge_states(program, reducer, element_type, finals, written, count)

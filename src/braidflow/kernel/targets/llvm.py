@@ -171,6 +171,9 @@ class _Lowering:
             instruction = "trunc" if target.itemsize < source.itemsize else "sext" if source.is_signed else "zext"
         return self.assign(f"{instruction} {self.typed(value)} to {_type(result)}")
 
+    def _round(self, result: Node, stored: dtype, value: Node) -> str:
+        return self.widen(self.narrow(value, stored), stored, value.lanes)
+
     def _intrinsic(self, result: Node, name: str, *operands: Node) -> str:
         function = f"llvm.{name}.{_suffix(_scalar_type(result.dtype), result.lanes)}"
         return self.call(_type(result), function, *((_type(each), self.name(each)) for each in operands))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from braidflow.backends.cpu.product import packing
-from braidflow.backends.cpu.product.tile import Lines, Reader, Tile, by_height
+from braidflow.backends.cpu.product.epilogue import Finisher, Form
+from braidflow.backends.cpu.product.tile import Accumulators, Lines, Reader, Tile, by_height
 from braidflow.backends.cpu.window import WindowWalker, clear
 from braidflow.core import dtypes
 from braidflow.kernel import Builder, Pointer, Value, kernel
-from braidflow.kernel.math import dot, maximum, minimum, unravel
+from braidflow.kernel.math import dot, maximum, minimum, select, unravel
 
 _BYTES_AHEAD = 96
 
@@ -27,15 +28,15 @@ class _Task:
         self.first_row, self.first_column = row_index * row_block, column_index * column_block
         self.rows = minimum(rows - self.first_row, row_block)
         self.columns = minimum(columns - self.first_column, column_block)
-        self.batch = batch
+        self.batch, self.row_index, self.column_block = batch, row_index, column_block
         # Tasks with the same identity read the same block of the right operand.
         self.identity = 1 + builder.task // grid[-1]
-        self.operands = {
-            name: builder.buffer(name, tile.dtype) + dot(batch, builder.integers(f"{name}_strides", batch_rank))
-            for name in names
-        }
+        self.shifts = {name: dot(batch, builder.integers(f"{name}_strides", batch_rank)) for name in (*names, "bias")}
+        self.operands = {name: builder.buffer(name, tile.dtype) + self.shifts[name] for name in names}
         self.packed = builder.scratch(dtypes.int64)
-        zeros, table, self.panels = (builder.scratch(tile.dtype) + start for start in builder.integers("regions", 3))
+        zeros, table, self.panels, self.held = (
+            builder.scratch(tile.dtype) + at for at in builder.integers("regions", 4)
+        )
         self.zeros, self.table = zeros, table.as_type(dtypes.int64)
         if window_rank:
             with builder.when(self.packed[0] == 0):
@@ -47,9 +48,17 @@ class _Task:
 
 
 @kernel
-def product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int, transposes: bool, has_bias: bool) -> None:
-    """result[row, column] = bias[column] + the sum over taps and k of left[row, tap][k] * right[tap][k, column]."""
-    task = _Task(builder, tile, window_rank, batch_rank, ["left", "right", "result", *["bias"] * has_bias])
+def product(
+    builder: Builder, tile: Tile, window_rank: int, batch_rank: int, transposes: bool, has_bias: bool, form: Form | None
+) -> None:
+    """result[row, column] = bias[column] + the sum over taps and k of left[row, tap][k] * right[tap][k, column].
+
+    With an epilogue's `form`, the result starts at address zero and is never written.
+    """
+    task = _Task(builder, tile, window_rank, batch_rank, ["left", "right", "result"])
+    first_column = task.shifts["bias"] + task.first_column
+    bias = builder.buffer("bias", tile.dtype) + first_column if has_bias else None
+    finisher = form and Finisher(builder, form, tile, first_column, task.columns, task.row_index)
     walker, operands, stride = task.walker, task.operands, builder.integer("right_stride")
     result = operands["result"] + task.first_column
     walker.tabulate(task.table, task.pitch, task.first_row, task.rows, operands["left"], task.zeros, result)
@@ -71,14 +80,55 @@ def product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int, tra
         for row in builder.range(0, task.rows, tile.rows):
             for column in builder.range(0, task.columns, tile.columns):
                 panel = task.panels + column // tile.columns * panel_size
-                destination = _shifted(task, row, column)
-                for sums in by_height(builder, tile, task.rows - row):
-                    _prefetch_tile(tile, destination, sums.height)
-                    for tap in builder.range(walker.tap_count):
-                        lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
-                        sums.accumulate(depth, _row_reader(lines), panel + tap * tap_size)
-                    bias = operands["bias"] + (task.first_column + column) if has_bias else None
-                    sums.store(destination, task.rows - row, task.columns - column, start > 0, bias)
+                if finisher is None:
+                    _write_tile(task, tile, row, column, start, depth, panel, bias)
+                else:
+                    _finish_tile(task, tile, row, column, start, depth, panel, bias, finisher)
+
+
+def _accumulate(task: _Task, sums: Accumulators, row: Value, start: Value, depth: Value, panel: Pointer) -> None:
+    for tap in task.builder.range(task.walker.tap_count):
+        lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
+        sums.accumulate(depth, _row_reader(lines), panel + tap * (depth * sums.tile.columns))
+
+
+def _write_tile(
+    task: _Task, tile: Tile, row: Value, column: Value, start: Value, depth: Value, panel: Pointer, bias: Pointer | None
+) -> None:
+    destination = _shifted(task, row, column)
+    for sums in by_height(task.builder, tile, task.rows - row):
+        _prefetch_tile(tile, destination, sums.height)
+        _accumulate(task, sums, row, start, depth, panel)
+        sums.store(destination, task.rows - row, task.columns - column, start > 0, bias and bias + column)
+
+
+def _finish_tile(
+    task: _Task,
+    tile: Tile,
+    row: Value,
+    column: Value,
+    start: Value,
+    depth: Value,
+    panel: Pointer,
+    bias: Pointer | None,
+    finisher: Finisher,
+) -> None:
+    """A tile waits in scratch memory between the blocks of its depth."""
+    builder, rows, is_last = task.builder, minimum(task.rows - row, tile.rows), start + depth >= task.run
+    held = task.held + select(depth < task.run, row * task.column_block + column * tile.rows, 0)
+
+    def place(index: Value) -> Value:
+        return task.table[row + index] >> (tile.dtype.itemsize.bit_length() - 1)
+
+    with builder.when(is_last):
+        finisher.prefetch(place, rows, column)
+    for sums in by_height(builder, tile, rows):
+        _accumulate(task, sums, row, start, depth, panel)
+        with builder.when(start > 0):
+            sums.add_held(held)
+        sums.hold(held)
+    with builder.when(is_last):
+        finisher.finish(held, bias, place, rows, (column, minimum(column + tile.columns, task.columns)))
 
 
 @kernel

@@ -11,6 +11,7 @@ from braidflow.backends.cpu.elementwise import copy
 from braidflow.backends.cpu.operand import Operand
 from braidflow.backends.cpu.product import kernels
 from braidflow.backends.cpu.product.blocking import Blocking, block_product, block_transposed
+from braidflow.backends.cpu.product.epilogue import Unwritten
 from braidflow.backends.cpu.product.tile import Tile, choose_tile
 from braidflow.backends.cpu.program import Program
 from braidflow.backends.cpu.reduction import reduce_elements
@@ -46,12 +47,13 @@ def _launch(
     blocking: Blocking,
     table_rows: int,
     packed: int,
+    held: int = 0,
     **arguments: Any,
 ) -> None:
     rows, columns, run = extents
     itemsize = tile.dtype.itemsize
     pitch = round_up(table_rows + tile.rows, 8)
-    sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, packed]
+    sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, packed, held]
     *regions, end = itertools.accumulate(round_up(size, 64 // itemsize) for size in sizes)
     grid = [ceil_divide(rows, blocking.rows), ceil_divide(columns, blocking.columns)]
     batches = math.prod(each.size for each in batch)
@@ -92,9 +94,15 @@ def multiply(
     transposes = columns > 1 and right.strides[1] != 1
     program.operations += 2 * batches * window.rows * columns * taps * run
     program.work += batches * window.rows * round_up(columns, tile.columns) * taps * run // _PRODUCTS_PER_WORK
+    epilogue = result.epilogue if isinstance(result, Unwritten) else None
+    arguments: dict[str, Any] = {"result": result}
+    if epilogue is not None:
+        arguments = epilogue.arguments(ceil_divide(window.rows, blocking.rows))
+        arguments["result"] = result.offset * result.dtype.itemsize
+        arguments["held"] = blocking.rows * blocking.columns if blocking.depth < run else tile.rows * tile.columns
     _launch(
         program,
-        kernels.product(tile, window.rank, len(batch), transposes, bias is not None),
+        kernels.product(tile, window.rank, len(batch), transposes, bias is not None, epilogue and epilogue.form),
         tile,
         window,
         batch,
@@ -104,9 +112,9 @@ def multiply(
         taps * blocking.depth * blocking.columns,
         left=left,
         right=right,
-        result=result,
         bias=bias,
         right_stride=right.strides[transposes],
+        **arguments,
     )
 
 

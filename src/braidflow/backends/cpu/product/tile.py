@@ -66,6 +66,15 @@ class Accumulators:
                 for total, vector in zip(sums, right):
                     total.value = fma(scalar, vector, total.value)
 
+    def hold(self, place: Pointer) -> None:
+        """Writes the tile, row after row."""
+        for index, total in enumerate(total for sums in self.rows for total in sums):
+            (place + index * self.tile.lanes).store(total.value)
+
+    def add_held(self, place: Pointer) -> None:
+        for index, total in enumerate(total for sums in self.rows for total in sums):
+            total.value += (place + index * self.tile.lanes).load(self.tile.lanes)
+
     def store(
         self,
         address: Lines,
@@ -95,8 +104,7 @@ class Accumulators:
                             (destination + offset).store(value)
         with builder.when(~whole):
             spilled = builder.local(tile.dtype, self.height * tile.columns)
-            for index, total in enumerate(total for sums in self.rows for total in sums):
-                (spilled + index * tile.lanes).store(total.value)
+            self.hold(spilled)
             for line in builder.range(minimum(rows, self.height)):
                 destination = address(line)
                 for column, mask in builder.vectors(0, minimum(columns, tile.columns), tile.lanes):

@@ -1,0 +1,168 @@
+"""Elementwise ops and column sums applied to each tile of a product while it is still in the first cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from braidflow.backends.cpu.operand import POSITION, Operand
+from braidflow.backends.cpu.product.tile import Tile
+from braidflow.backends.cpu.program import Program
+from braidflow.backends.cpu.reduction import merge_states
+from braidflow.core import dtypes
+from braidflow.core.dtypes import dtype
+from braidflow.kernel import Builder, Pointer, Value
+from braidflow.kernel.formula import Formula, joint_reducer
+from braidflow.kernel.reducer import add_states
+
+# Laid out like the result; one value for each column; one value in memory; a Python number.
+Reach = Literal["whole", "column", "single", "number"]
+
+
+class Form(NamedTuple):
+    """What a kernel is specialised on. The formula's first input is the product itself."""
+
+    formula: Formula
+    inputs: tuple[tuple[Reach, dtype], ...]
+    stored: tuple[dtype, ...]
+
+    @property
+    def terms(self) -> int:
+        return len(joint_reducer(self.formula).identity(dtypes.float32))
+
+
+def _reach(operand: Operand, result: Operand, column_dim: int) -> Reach | None:
+    if operand.is_number:
+        return "number"
+    steps = {dim: stride for dim, stride in enumerate(operand.expand(result.shape).strides) if result.shape[dim] > 1}
+    if all(stride == result.strides[dim] for dim, stride in steps.items()):
+        return "whole"
+    moving = {dim: stride for dim, stride in steps.items() if stride}
+    return "single" if not moving else "column" if moving == {column_dim: 1} else None
+
+
+class Epilogue:
+    """One op's epilogue, which may serve several launches."""
+
+    def __init__(
+        self, program: Program, form: Form, inputs: Sequence[Operand], stored: Sequence[Operand], columns: int
+    ) -> None:
+        self.program, self.form, self.columns = program, form, columns
+        self.operands = {f"side{index}": operand for index, operand in enumerate([*inputs, *stored])}
+        # Each block of rows has its own sums, so that no two tasks add to the same place.
+        self.sums, self.blocks = program.temporary((0,), dtypes.float64), 0
+
+    @staticmethod
+    def describe(
+        formula: Formula, result: Operand, column_dim: int, inputs: Sequence[Operand], stored: Sequence[Operand]
+    ) -> Form | None:
+        """None if the tiles cannot reach every operand, or a fold is not a sum."""
+        reaches: list[Any] = [_reach(each, result, column_dim) for each in inputs]
+        if None in reaches or any(_reach(each, result, column_dim) != "whole" for each in stored):
+            return None
+        for reducer, _, element in formula.folds:
+            if reducer.combine is not add_states or set(reducer.identity(element)) != {(dtypes.float64, 0)}:
+                return None
+        return Form(formula, tuple(zip(reaches, (each.dtype for each in inputs))), tuple(each.dtype for each in stored))
+
+    def arguments(self, row_blocks: int) -> dict[str, Any]:
+        """For one launch."""
+        size = self.form.terms * self.columns
+        own = self.sums.window((), (), self.blocks * size)
+        self.blocks += row_blocks
+        self.program.enlarge(self.sums, self.blocks * size)
+        return {**self.operands, "sums": own, "all_columns": self.columns}
+
+    def merge(self, outputs: Sequence[Operand], count: int) -> None:
+        """Adds up the blocks' sums, and finishes the folds."""
+        shape, terms = (self.blocks, self.columns), self.form.terms
+        states = [self.sums.window(shape, (terms * self.columns, 1), term * self.columns) for term in range(terms)]
+        finals = [output.window(shape, (0, 1)) for output in outputs]
+        merge_states(self.program, joint_reducer(self.form.formula), dtypes.float32, finals, states, count)
+
+
+@dataclass(frozen=True)
+class Unwritten(Operand):
+    """A product's result that has no memory: it only gives the place of each element, and the epilogue takes it."""
+
+    epilogue: Epilogue | None = None
+
+    @staticmethod
+    def like(result: Operand, epilogue: Epilogue) -> Unwritten:
+        return Unwritten(POSITION, result.dtype, result.shape, result.strides, epilogue=epilogue)
+
+
+class Finisher:
+    """An epilogue inside a kernel. A `place` gives a row's element offset; columns count from the task's first."""
+
+    def __init__(
+        self, builder: Builder, form: Form, tile: Tile, first_column: Value, columns: Value, row_block: Value
+    ) -> None:
+        self.builder, self.form, self.tile = builder, form, tile
+        self.sides: list[Any] = []
+        for index, (reach, element) in enumerate(form.inputs):
+            name = f"side{index}"
+            if reach == "number":
+                self.sides.append((builder.real if element.is_floating_point else builder.integer)(name).cast(element))
+            else:
+                pointer = builder.buffer(name, element)
+                self.sides.append(
+                    pointer[0] if reach == "single" else pointer + first_column if reach == "column" else pointer
+                )
+        self.stored = [builder.buffer(f"side{index}", kind) for index, kind in enumerate(form.stored, len(self.sides))]
+        sums, all_columns = builder.buffer("sums", dtypes.float64), builder.integer("all_columns")
+        self.sums = [
+            sums + ((row_block * form.terms + term) * all_columns + first_column) for term in range(form.terms)
+        ]
+        for column, mask in builder.vectors(0, columns, tile.lanes) if self.sums else ():
+            for line in self.sums:
+                (line + column).store(builder.constant(0, dtypes.float64, tile.lanes), mask)
+
+    def prefetch(self, place: Callable[[Value], Value], rows: Value, column: Value) -> None:
+        """The tile's lines arrive while it is computed."""
+        read = [side for side, (reach, _) in zip(self.sides, self.form.inputs) if reach == "whole"]
+        for row in self.builder.range(rows):
+            start = place(row) + column
+            for index, pointer in enumerate([*read, *self.stored]):
+                for offset in range(0, self.tile.columns, 64 // pointer.dtype.itemsize):
+                    (pointer + start + offset).prefetch(write=index >= len(read))
+
+    def finish(
+        self,
+        values: Pointer,
+        bias: Pointer | None,
+        place: Callable[[Value], Value],
+        rows: Value,
+        bounds: Sequence[Value],
+    ) -> None:
+        """`values` holds the tile, whose columns lie within `bounds`."""
+        builder, lanes = self.builder, self.tile.lanes
+        for column, mask in builder.vectors(bounds[0], bounds[1], lanes):
+            shared = [
+                (side + column).load(lanes, mask) if reach == "column" else side
+                for side, (reach, _) in zip(self.sides, self.form.inputs)
+            ]
+            addend = None if bias is None else (bias + column).load(lanes, mask)
+            # A tile's few rows are summed in the terms' own precision, and the rest in float64.
+            totals = [builder.variable(0, kind, lanes) for kind in self._term_types(shared)]
+            for row in builder.range(rows):
+                offset = place(row) + column
+                product = (values + (row * self.tile.columns + (column - bounds[0]))).load(lanes)
+                sides = [
+                    (side + offset).load(lanes, mask) if isinstance(side, Pointer) else side.splat(lanes)
+                    for side in shared
+                ]
+                results = self.form.formula(product if addend is None else product + addend, *sides)
+                for pointer, result in zip(self.stored, results):
+                    (pointer + offset).store(result, mask)
+                for total, term in zip(totals, results[len(self.stored) :]):
+                    total.value += term.cast(total.dtype)
+            for line, total in zip(self.sums, totals):
+                (line + column).store((line + column).load(lanes, mask) + total.value.cast(dtypes.float64), mask)
+
+    def _term_types(self, sides: Sequence[Any]) -> list[dtype]:
+        trial = Builder("trial", self.builder.target)
+        values = [trial.constant(0, kind, self.tile.lanes) for kind in (self.tile.dtype, *(s.dtype for s in sides))]
+        terms = self.form.formula(*values)[len(self.stored) :] if self.sums else []
+        return [term.dtype if term.dtype.is_floating_point else dtypes.float64 for term in terms]
