@@ -8,12 +8,14 @@ from typing import Any
 
 from braidflow.core import dtypes, strides
 from braidflow.core.meta import Layout, TensorMeta
-from braidflow.core.op import Op
+from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
+from braidflow.kernel import batch_norm as formulas
+from braidflow.kernel.reducer import Reducer
 from braidflow.ops.families import elementwise
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply
-from braidflow.tensor.execution import execute_into
+from braidflow.tensor.execution import elementwise_strides, execute_into
 from braidflow.tensor.state import state
 
 
@@ -109,6 +111,66 @@ def _labels(results: int) -> Any:
     return labels
 
 
+def _sums(name: str, inputs: Sequence[str], reducer: Reducer) -> Op:
+    def infer(first: TensorMeta, *rest: Any) -> list[TensorMeta]:
+        return [first.like(first.shape[1:2], dtypes.float64)] * 2
+
+    return Op(name, inputs, ["dims"], infer=infer, reducer=reducer)
+
+
+def _formula(name: str, expression: Rule, results: int = 1, read_as: dtypes.dtype | None = None) -> Op:
+    """Its results have the shape of the first input, and the dtype that is its attribute."""
+    return Op(
+        name,
+        ["*operands"],
+        ["element"],
+        infer=lambda first, *rest: [first.like(dtype=rest[-1])] * results,
+        strides=elementwise_strides,
+        expression=lambda *values: expression(*values[:-1]),
+        operand_types=lambda *metas: [read_as or metas[-1]] * (len(metas) - 1),
+    )
+
+
+_MOMENTS = _sums("batch_norm_moments", ["input"], formulas.MOMENTS)
+_GRADIENT_SUMS = _sums("batch_norm_gradient_sums", ["incoming", "input", "mean"], formulas.GRADIENT_SUMS)
+_STATISTICS = _formula("batch_norm_statistics", formulas.statistics, 4, dtypes.float64)
+_SCALE = _formula("batch_norm_scale", formulas.scale, 1, dtypes.float64)
+_FACTORS = _formula("batch_norm_gradient_factors", formulas.gradient_factors, 5, dtypes.float64)
+_NORMALIZED = _formula("batch_norm_apply", formulas.normalized)
+_INPUT_GRADIENT = _formula("batch_norm_input_gradient", formulas.input_gradient)
+
+
+def _normalized(input: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    vectors = (0.0 if each is None else _along(each, input) for each in (mean, scale, bias))
+    return apply(_NORMALIZED, (input, *vectors), (input.dtype,))
+
+
+def _training_stages(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    if input.dtype is dtypes.float64:
+        return NotImplemented
+    sums, count = apply(_MOMENTS, (input,), (_others(input),)), float(input.numel() // input.shape[1])
+    inputs = (*sums, 0.0, 1.0 if weight is None else weight, count, eps)
+    mean, inverse_deviation, variance, scale = apply(_STATISTICS, inputs, (dtypes.float32,))
+    return _normalized(input, mean, scale, bias), mean, inverse_deviation, variance
+
+
+def _inference_stages(
+    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    scale = apply(_SCALE, (variance, 1.0 if weight is None else weight, eps), (dtypes.arithmetic_type(input.dtype),))
+    return _normalized(input, mean, scale, bias)
+
+
+def _backward_stages(
+    incoming: Tensor, input: Tensor, weight: Tensor | None, mean: Tensor, inverse_deviation: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    sums = apply(_GRADIENT_SUMS, (incoming, input, _along(mean, input)), (_others(input),))
+    inputs = (*sums, inverse_deviation, 1.0 if weight is None else weight, float(input.numel() // input.shape[1]))
+    weight_grad, bias_grad, *factors = apply(_FACTORS, inputs, (mean.dtype,))
+    vectors = (_along(each, input) for each in (mean, *factors))
+    return apply(_INPUT_GRADIENT, (incoming, input, *vectors), (input.dtype,)), weight_grad, bias_grad
+
+
 # Its results: the output, the mean, the inverse standard deviation, and the unbiased variance.
 TRAINING = Op(
     "batch_norm",
@@ -119,6 +181,7 @@ TRAINING = Op(
     differentiable_outputs=1,
     labels=_labels(3),
     decomposition=_training,
+    stages=_training_stages,
 )
 BACKWARD = Op(
     "batch_norm_backward",
@@ -128,6 +191,7 @@ BACKWARD = Op(
     labels=_labels(2),
     linear=[["incoming"]],
     decomposition=_backward,
+    stages=_backward_stages,
 )
 
 
@@ -153,6 +217,7 @@ INFERENCE = Op(
     ],
     labels=_labels(0),
     decomposition=_inference,
+    stages=_inference_stages,
 )
 MOVING_AVERAGE = elementwise(
     "moving_average",

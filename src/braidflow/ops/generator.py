@@ -12,6 +12,7 @@ import numpy as np
 from braidflow.core import devices, dtypes
 from braidflow.ops.registration import export, public
 from braidflow.tensor import Tensor, memory
+from braidflow.tensor.state import state
 
 _FIRST_SEED = 67280421310721
 _STATE = np.dtype("<u8")
@@ -25,6 +26,11 @@ def as_int64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
+def _refuse_in_trace(action: str) -> None:
+    if state.tracer is not None:
+        state.tracer.refuse(f"{action} a random generator's state", "do that outside it")
+
+
 class Generator:
     """A stream of random numbers. It repeats for a seed on any thread count, but is not PyTorch's stream."""
 
@@ -33,6 +39,7 @@ class Generator:
         self._state = (_FIRST_SEED, 0)
 
     def manual_seed(self, seed: int) -> Generator:
+        _refuse_in_trace("sets")
         if isinstance(seed, bool) or not hasattr(seed, "__index__"):
             raise RuntimeError(f"manual_seed expected an integer, but got {type(seed).__name__}")
         seed = operator.index(seed)
@@ -50,9 +57,11 @@ class Generator:
         return self._state[0]
 
     def get_state(self) -> Tensor:
+        _refuse_in_trace("reads")
         return memory.from_array(np.array(self._state, _STATE).view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Generator:
+        _refuse_in_trace("sets")
         if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
             raise TypeError("set_state: the RNG state must be a uint8 tensor, as get_state() returns")
         if new_state.numel() != 2 * _STATE.itemsize:
@@ -81,11 +90,18 @@ def next_key(generator: Generator | None, device: devices.device) -> tuple[int, 
         generator = default_generator
     elif not isinstance(generator, Generator):
         raise TypeError(f"generator must be a braidflow.Generator or None, not {type(generator).__name__}")
+    if state.tracer is not None and device is not devices.META:
+        return state.tracer.random_key(generator)
+    seed, counter = advance(generator, int(device is not devices.META))
+    return as_int64(seed), as_int64(counter)
+
+
+def advance(generator: Generator, count: int) -> tuple[int, int]:
+    """Takes the counters of `count` ops, and returns the seed and the first of them."""
     with _lock:
         seed, counter = generator._state
-        if device is not devices.META:
-            generator._state = (seed, (counter + 1) % 2**64)
-    return as_int64(seed), as_int64(counter)
+        generator._state = (seed, (counter + count) % 2**64)
+    return seed, counter
 
 
 @public(method=False)

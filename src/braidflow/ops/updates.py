@@ -29,6 +29,11 @@ def _updated(inputs: int, rule: Any, constants: Any, width: int, count: int) -> 
 FUSED_UPDATE = Op("fused_update", ["*values"], ["rule", "constants", "width", "count"], infer=_infer, updates=_updated)
 
 
+def _real(number: float) -> float:
+    # A graph's run-time numbers are of a subclass, which converting would lose.
+    return number if isinstance(number, float) else float(number)
+
+
 def fused_update(
     rule: Callable[..., Sequence[Any]],
     rows: Sequence[Sequence[Tensor]],
@@ -51,5 +56,5 @@ def fused_update(
             for state in row[2:] if row[0]._layout.private else ():
                 if state._layout is not row[0]._layout:
                     layouts.rearrange(state, order_of(row[0]._layout.physical))
-        inputs = (*[tensor for row in rows for tensor in row], *map(float, numbers))
+        inputs = (*[tensor for row in rows for tensor in row], *map(_real, numbers))
         apply(FUSED_UPDATE, inputs, (rule, constants, len(rows[0]), len(rows)))

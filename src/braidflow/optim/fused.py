@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,18 @@ _NON_NEGATIVE = (
     *("lr", "eps", "weight_decay", "momentum", "alpha", "rho"),
     *("lr_decay", "initial_accumulator_value", "momentum_decay"),
 )
+
+
+class Update(NamedTuple):
+    """One launch. A row is a parameter and then its buffers."""
+
+    rows: list[list[Tensor]]
+    numbers: list[float]
+    constants: tuple[Hashable, ...]
+
+    def apply(self) -> None:
+        rows: list[Any] = [[row[0], row[0]._grad, *row[1:]] for row in self.rows]
+        fused_update(_rule, rows, self.numbers, self.constants)
 
 
 class FusedOptimizer(Optimizer):
@@ -69,20 +82,47 @@ class FusedOptimizer(Optimizer):
             with enable_grad():
                 loss = closure()
         with no_grad():
-            for group in self.param_groups:
-                names = self._buffer_names(group)
-                for progress, rows in self._rows_by_progress(group, names).items():
-                    self._launch(group, names, rows, self._coefficients(group, progress))
+            groups = [[each for each in group["params"] if each._grad is not None] for group in self.param_groups]
+            for update in self._updates(groups):
+                update.apply()
         return loss
 
-    def _rows_by_progress(self, group: Group, names: tuple[str, ...]) -> dict[Hashable, list[list[Tensor]]]:
-        parameters = [parameter for parameter in group["params"] if parameter._grad is not None]
+    def _updates(self, groups: list[list[Tensor]]) -> list[Update]:
+        """Counts a step for these parameters of each group, and returns the launches that would take it."""
+        updates = []
+        for group, parameters in zip(self.param_groups, groups):
+            names = self._buffer_names(group)
+            for progress, rows in self._rows_by_progress(group, parameters, names).items() if parameters else ():
+                updates.append(self._update(group, names, rows, self._coefficients(group, progress)))
+        return updates
+
+    def _is_plain_step(self) -> bool:
+        """Whether `step` does no more than apply `_updates`, so that a graph may do that instead."""
+        kind: Any = type(self)
+        return _own_step(kind) and "step" not in vars(self) and not self._has_step_hooks()
+
+    def _mark(self) -> tuple[int, list[float]]:
+        return len(self.state), [cell[0] for _, cell in self._host_scalars.values()]
+
+    def _return_to(self, mark: tuple[int, list[float]]) -> None:
+        """Takes back the counting of a step that was never launched."""
+        count, values = mark
+        for (_, cell), value in zip(self._host_scalars.values(), values):
+            cell[0] = value
+        for _, cell in list(self._host_scalars.values())[len(values) :]:
+            cell[0] = cell.obj.base[1]
+        for parameter in list(self.state)[count:]:
+            del self.state[parameter]
+
+    def _rows_by_progress(
+        self, group: Group, parameters: list[Tensor], names: tuple[str, ...]
+    ) -> dict[Hashable, list[list[Tensor]]]:
         if not names:
-            return {None: [[parameter, parameter._grad] for parameter in parameters]}
+            return {None: [[parameter] for parameter in parameters]}
         rows: dict[Hashable, list[list[Tensor]]] = {}
         for parameter in parameters:
             state, layout = self.state[parameter], parameter._layout
-            row = [parameter, parameter._grad]
+            row = [parameter]
             rows.setdefault(self._advance(parameter, state, group), []).append(row)
             for name in names:
                 buffer = state.get(name)
@@ -95,7 +135,7 @@ class FusedOptimizer(Optimizer):
                 row.append(buffer)
         return rows
 
-    def _launch(self, group: Group, names: tuple[str, ...], rows: list[list[Tensor]], given: Coefficients) -> None:
+    def _update(self, group: Group, names: tuple[str, ...], rows: list[list[Tensor]], given: Coefficients) -> Update:
         numbers = {name: value for name, value in given.items() if type(value) is not bool}
         switches = tuple([item for item in given.items() if type(item[1]) is bool])
         if group["maximize"]:
@@ -105,7 +145,7 @@ class FusedOptimizer(Optimizer):
                 numbers["shrinkage"] = 1 - float(group["lr"]) * decay
             else:
                 numbers["penalty"] = decay
-        fused_update(_rule, rows, list(numbers.values()), (self._formula, names, tuple(numbers), switches))
+        return Update(rows, list(numbers.values()), (self._formula, names, tuple(numbers), switches))
 
     @functools.cached_property
     def _host_scalars(self) -> dict[tuple[int, str], tuple[object, Any]]:
@@ -120,10 +160,17 @@ class FusedOptimizer(Optimizer):
         known = self._host_scalars.get((id(parameter), name))
         if known is None or getattr(value, "_storage", None) is not known[0]:
             wide = dtypes.get_default_dtype() is dtypes.float64
-            array = np.full(1, value.item() if isinstance(value, Tensor) else value, np.float64 if wide else np.float32)
+            # The second element keeps the first value, for `_return_to`.
+            array = np.full(2, float(value), np.float64 if wide else np.float32)[:1]
             state[name] = from_numpy(array.reshape(()))
             known = self._host_scalars[id(parameter), name] = state[name]._storage, array.data
         return known[1]
+
+
+@functools.lru_cache(maxsize=64)
+def _own_step(kind: type[Optimizer]) -> bool:
+    """Each subclass wraps the step that it inherits."""
+    return inspect.unwrap(kind.step) is inspect.unwrap(FusedOptimizer.step)
 
 
 def _rule(parameter: Value, gradient: Value, *rest: Any) -> list[Value]:

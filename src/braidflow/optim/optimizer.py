@@ -9,8 +9,10 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from braidflow.nn.utils.clip_grad import clip_grad_norm_
 from braidflow.tensor import Tensor
 from braidflow.tensor.nodes import RemovableHandle, add_hook
+from braidflow.tensor.state import state
 
 __all__ = ["Optimizer", "register_optimizer_step_post_hook", "register_optimizer_step_pre_hook"]
 
@@ -46,6 +48,8 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         optimizer = args[0]
+        if state.tracer is not None:
+            state.tracer.refuse("calls an optimizer's step()", "call it outside, or use nn.Graph's add_optimizer()")
         # A subclass that calls `super().step()` still takes one step.
         if optimizer._is_stepping:
             return step(*args, **kwargs)
@@ -101,11 +105,17 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
-                gradient = parameter._grad
+                gradient = parameter.grad
                 if set_to_none:
-                    parameter._grad = None
+                    parameter.grad = None
                 elif gradient is not None:
                     gradient.detach_().zero_()
+
+    def clip_grad(self) -> None:
+        """Clips the gradients of each group that has a `clip_grad_max_norm`, as a graph does by itself."""
+        for group in self.param_groups:
+            if group.get("clip_grad_max_norm") is not None:
+                clip_grad_norm_(group["params"], group["clip_grad_max_norm"], group.get("clip_grad_norm_type", 2.0))
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds parameters, or (name, parameter) pairs, with options of their own. The rest take the defaults."""
@@ -202,6 +212,10 @@ class Optimizer:
 
     def _hooks_of(self, event: str) -> list[Hook]:
         return list(self._hook_tables[event].values())
+
+    def _has_step_hooks(self) -> bool:
+        tables = self._hook_tables
+        return bool(_global_pre_hooks or _global_post_hooks or tables["before step"] or tables["after step"])
 
     def _filtered(self, event: str, state_dict: StateDict) -> StateDict:
         for hook in self._hooks_of(event):

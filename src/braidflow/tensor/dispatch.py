@@ -24,6 +24,8 @@ def is_recording(*inputs: Any) -> bool:
 
 def apply(op: Op, inputs: Inputs, attributes: Inputs = ()) -> Any:
     """The op's result: a tensor, or a tuple of them."""
+    if state.tracer is not None:
+        inputs = state.tracer.stand_ins(inputs)
     if may_require_grad(inputs) and state.grad_enabled:
         result = _record(op, inputs, attributes)
     else:
@@ -63,6 +65,9 @@ def apply_to_gradient(op: Op, grads: list[Tensor], other: Tensor) -> Tensor:
 
 def apply_into(op: Op, destination: Tensor, inputs: Inputs, attributes: Inputs = ()) -> Tensor:
     """Writes an elementwise op's result into `destination`, which may be one of the inputs."""
+    given = destination
+    if state.tracer is not None:
+        destination, inputs = state.tracer.stand_in(destination), state.tracer.stand_ins(inputs)
     storage = destination._storage
     for each in inputs:
         if each is not destination and isinstance(each, Handle) and each._storage is storage and storage is not None:
@@ -72,7 +77,7 @@ def apply_into(op: Op, destination: Tensor, inputs: Inputs, attributes: Inputs =
         _record_into(op, destination, inputs, attributes)
     else:
         _write(op, destination, inputs, attributes)
-    return destination
+    return given
 
 
 def _write(op: Op, destination: Tensor, inputs: Inputs, attributes: Inputs) -> None:

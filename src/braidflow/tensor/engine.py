@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import warnings
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from braidflow.tensor.tensor import Tensor
 
 
-class _Root(Node):
+class Root(Node):
     __slots__ = ("seeds",)
 
     def __init__(self, edges: Sequence[Edge], seeds: Sequence[Tensor]) -> None:
@@ -26,6 +27,10 @@ class _Root(Node):
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         return self.seeds
+
+    def leaves(self) -> list[Tensor]:
+        found = [node.variable for node in _count_users(self) if isinstance(node, AccumulateGrad)]
+        return [leaf for leaf in found if leaf is not None]
 
 
 def as_list(tensors: Any) -> list[Any]:
@@ -40,7 +45,7 @@ def _check_type(what: str, value: Any) -> Tensor:
     return value  # type: ignore[return-value]
 
 
-def _root(outputs: Any, given: Any) -> _Root:
+def _root(outputs: Any, given: Any) -> Root:
     outputs = as_list(outputs)
     given = [None] * len(outputs) if given is None else as_list(given)
     if len(given) != len(outputs):
@@ -64,7 +69,7 @@ def _root(outputs: Any, given: Any) -> _Root:
         edges.append(edge)
         # A one that is computed from the output inherits its error, so backward does not find the same one again.
         seeds.append(output.detach().pow(0) if seed is None else seed)
-    return _Root(edges, seeds)
+    return Root(edges, seeds)
 
 
 def _count_users(root: Node) -> dict[Node, int]:
@@ -136,7 +141,7 @@ def _call(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
 def _call_watchfully(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
     try:
         results = _call(node, grads, needs)
-        for index, result in enumerate(results if Anomalies.check_nan and type(node) is not _Root else ()):
+        for index, result in enumerate(results if Anomalies.check_nan and type(node) is not Root else ()):
             if result is not None and not result.is_meta and result.isnan().sum().item():
                 raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
     except Exception:
@@ -201,14 +206,15 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
     return captured
 
 
-def _run(root: Node, inputs: Any, retain_graph: bool | None, create_graph: bool, stores: bool) -> list[Tensor | None]:
+def _run(root: Root, inputs: Any, retain_graph: bool | None, create_graph: bool, stores: bool) -> list[Tensor | None]:
     targets: list[Any] = [edge_to(each) for each in inputs or ()]
     if inputs is not None and (not targets or None in targets):
         raise RuntimeError("One of the differentiated Tensors does not require grad, or `inputs` is empty")
     enabled, state.grad_enabled = state.grad_enabled, create_graph
     partial, state.partial_backward = state.partial_backward, inputs is not None
     try:
-        captured = _sweep(root, targets or None, create_graph if retain_graph is None else retain_graph, stores)
+        with contextlib.nullcontext() if state.tracer is None else state.tracer.differentiating(root, stores):
+            captured = _sweep(root, targets or None, create_graph if retain_graph is None else retain_graph, stores)
     finally:
         state.grad_enabled, state.partial_backward = enabled, partial
     return [captured.get(target) for target in targets]
@@ -222,6 +228,8 @@ def backward(
     inputs: Any = None,
 ) -> None:
     """Adds the gradients of `tensors` to the `.grad` of the leaves, or of `inputs` alone."""
+    if state.tracer is not None:
+        state.tracer.check_backward()
     inputs = None if inputs is None else as_list(inputs)
     for each in inputs or ():
         each.retain_grad()

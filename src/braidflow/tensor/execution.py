@@ -28,6 +28,8 @@ _MOST_PLANS = 512
 
 
 def execute(op: Op, inputs: Inputs, attributes: Inputs = ()) -> Any:
+    if state.tracer is not None and (recorded := state.tracer.record(op, inputs, attributes)) is not None:
+        return recorded
     key = launch_key(inputs, attributes)
     plan = op.plans.get(key)
     if plan is None:
@@ -38,6 +40,8 @@ def execute(op: Op, inputs: Inputs, attributes: Inputs = ()) -> Any:
 
 def execute_into(op: Op, destination: Any, inputs: Inputs, attributes: Inputs = ()) -> None:
     """Writes an elementwise op's result into `destination`, which no input may partly overlap."""
+    if state.tracer is not None and destination._storage is not None:
+        return state.tracer.record_into(op, destination, inputs, attributes)
     operands = (*inputs, destination)
     key = launch_key(operands, attributes)
     plan = op.plans_into.get(key)
@@ -55,7 +59,7 @@ def _remember(plans: dict[Any, Plan], key: Inputs, plan: Plan) -> Plan:
     return plan
 
 
-def _describe(op: Op, key: Inputs, inputs: Inputs) -> list[Description]:
+def describe(op: Op, key: Inputs, inputs: Inputs) -> list[Description]:
     """Layouts come from the key, so that the plan matches it even if another thread changes a tensor meanwhile."""
     described: list[Description] = []
     for entry, value in zip(key, inputs):
@@ -65,7 +69,7 @@ def _describe(op: Op, key: Inputs, inputs: Inputs) -> list[Description]:
     return described
 
 
-def _infer(op: Op, described: Sequence[Description], attributes: Inputs) -> list[Layout] | None:
+def infer(op: Op, described: Sequence[Description], attributes: Inputs) -> list[Layout] | None:
     metas = [each.meta if isinstance(each, Layout) else each for each in described]
     device = common_device(op.name, *metas)
     inferred = op.infer(*metas, *attributes)
@@ -78,35 +82,44 @@ def _infer(op: Op, described: Sequence[Description], attributes: Inputs) -> list
     return [Layout(meta, strides if meta.shape == results[0].shape else None) for meta in results]
 
 
-def _unpacked(results: Sequence[Any]) -> Any:
+def unpacked(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
 def _make_plan(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> Plan:
-    described = _describe(op, key, inputs)
+    described = describe(op, key, inputs)
     if op.geometry is not None:
         return _view_plan(op, described, attributes)
-    outputs = _infer(op, described, attributes)
+    outputs = infer(op, described, attributes)
     on_meta = any(isinstance(each, Layout) and each.meta.device is META for each in (*described, *(outputs or ())))
     if on_meta:
         if outputs is None:
             raise NotImplementedError(f"{op.name}: the result's shape depends on the data, which meta tensors lack")
-        return lambda inputs: _unpacked([new_tensor(None, layout) for layout in outputs])
+        return lambda inputs: unpacked([new_tensor(None, layout) for layout in outputs])
     program = None if outputs is None else build_program(op, described, attributes, outputs)
     if program is not None:
         return program.compile()
     if op.decomposition is not None:
-        return lambda inputs: _decompose(op, inputs, attributes)
+        return lambda inputs: decompose(op, inputs, attributes)
     if op.reference is None:
         raise NotImplementedError(f"{op.name} is not implemented for {described}")
     return lambda inputs: run_reference(op, inputs, attributes, outputs)
 
 
 def _make_plan_into(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> Plan:
-    described, destination = _describe(op, key, inputs), key[len(inputs)]
-    outputs = _infer(op, described, attributes)
+    described, destination = describe(op, key, inputs), key[len(inputs)]
+    outputs = infer(op, described, attributes)
     assert outputs is not None
-    result, target = outputs[0].meta, destination.meta
+    check_destination(op, outputs[0].meta, destination)
+    if destination.meta.device is META:
+        return lambda inputs: ()
+    program = build_program(op, described, attributes, outputs, destination)
+    assert program is not None, f"{op.name} cannot write into a given tensor"
+    return program.compile()
+
+
+def check_destination(op: Op, result: TensorMeta, destination: Layout) -> None:
+    target = destination.meta
     if result.shape != target.shape:
         raise RuntimeError(
             f"{op.name}: output with shape {list(target.shape)} doesn't match the broadcast shape {list(result.shape)}"
@@ -119,16 +132,11 @@ def _make_plan_into(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> 
             f"{op.name}: unsupported operation: more than one element of the written-to tensor refers to a single "
             "memory location. Please clone() the tensor before performing the operation."
         )
-    if target.device is META:
-        return lambda inputs: ()
-    if result.device is META:
+    if result.device is META and target.device is not META:
         raise NotImplementedError(f"{op.name}: Cannot copy out of meta tensor; no data!")
-    program = build_program(op, described, attributes, outputs, destination)
-    assert program is not None, f"{op.name} cannot write into a given tensor"
-    return program.compile()
 
 
-def _decompose(op: Op, inputs: Inputs, attributes: Inputs) -> Any:
+def decompose(op: Op, inputs: Inputs, attributes: Inputs) -> Any:
     assert op.decomposition is not None
     debugging.check_breakpoint(op.name)
     enabled, state.grad_enabled = state.grad_enabled, False
@@ -139,7 +147,7 @@ def _decompose(op: Op, inputs: Inputs, attributes: Inputs) -> Any:
     # The results are the op's own: neither its inputs nor views of its working values.
     results = [results] if isinstance(results, Handle) else results
     storages = [each._storage for each in inputs if isinstance(each, Handle)]
-    return _unpacked([memory.alias(each.detach().clone() if each._storage in storages else each) for each in results])
+    return unpacked([memory.alias(each.detach().clone() if each._storage in storages else each) for each in results])
 
 
 def run_reference(op: Op, inputs: Inputs, attributes: Inputs, outputs: Sequence[Layout] | None) -> Any:
@@ -158,7 +166,7 @@ def run_reference(op: Op, inputs: Inputs, attributes: Inputs, outputs: Sequence[
     if debugging.watched:
         debugging.check_values(op.name, [memory.array_view(each) for each in tensors])
     debugging.check_breakpoint(op.name)
-    return _unpacked(tensors)
+    return unpacked(tensors)
 
 
 def _view_plan(op: Op, described: Sequence[Description], attributes: Inputs) -> Plan:

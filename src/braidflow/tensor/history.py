@@ -91,8 +91,10 @@ def refresh(view: Tensor) -> None:
 def edge_to(value: Any) -> Edge | None:
     if not isinstance(value, Handle):
         return None
+    if state.tracer is not None:
+        value = state.tracer.stand_in(value)
     if value._base is not None:
-        refresh(value)  # type: ignore[arg-type]
+        refresh(value)
     return (value._node, value._output_index) if value._requires_grad else None
 
 

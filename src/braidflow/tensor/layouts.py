@@ -11,6 +11,7 @@ from braidflow.core import strides as stride_rules
 from braidflow.core.meta import Layout
 from braidflow.core.op import REGISTRY
 from braidflow.tensor import execution
+from braidflow.tensor.state import state
 
 if TYPE_CHECKING:
     from braidflow.tensor.tensor import Tensor
@@ -22,7 +23,7 @@ counts: collections.Counter[str] = collections.Counter()
 def restore(tensor: Tensor) -> None:
     """Puts the tensor's storage in logical order, for all its aliases."""
     storage = tensor._storage
-    if storage is None or (storage.aliases is None and not tensor._layout.private):
+    if storage is None or state.tracer is not None or (storage.aliases is None and not tensor._layout.private):
         return
     whole = tensor._layout if storage.aliases is None else storage.aliases.whole
     ordered = execution.execute(REGISTRY["copy"], (new_tensor(storage, whole),), (Layout(whole.meta, whole.strides),))
@@ -35,6 +36,8 @@ def restore(tensor: Tensor) -> None:
 
 def rearrange(tensor: Tensor, order: Sequence[int]) -> None:
     """Stores a long-lived tensor in this physical order from now on, if nothing else can see its memory."""
+    if state.tracer is not None:
+        return state.tracer.rearrange(tensor, order)
     old = tensor._layout
     if not owns_storage(tensor) or tensor._storage.nbytes != old.meta.numel * old.meta.dtype.itemsize:
         return

@@ -11,6 +11,7 @@ from braidflow._native import Storage, new_tensor
 from braidflow.core import dtypes
 from braidflow.core.devices import CPU, META
 from braidflow.core.meta import Layout, contiguous_layout
+from braidflow.tensor.state import state
 
 if TYPE_CHECKING:
     from braidflow.tensor.tensor import Tensor
@@ -37,6 +38,8 @@ def allocate(layout: Layout, op: str = "empty") -> Tensor:
     """A tensor with undefined values."""
     if layout.meta.device is META:
         return new_tensor(None, layout)
+    if state.tracer is not None:
+        return state.tracer.allocate(layout)
     return new_tensor(Storage.allocate(layout.span * layout.meta.dtype.itemsize, op, layout), layout)
 
 
@@ -59,6 +62,8 @@ def _register(source: Tensor, sharer: Tensor) -> None:
 
 def alias(source: Tensor, layout: Layout | None = None, shift: int = 0, logical_shift: int = 0) -> Tensor:
     """A tensor without history on the same storage, with the same version counter."""
+    if state.tracer is not None:
+        source = state.tracer.stand_in(source)
     result = new_tensor(
         source._storage, layout or source._layout, source._offset + shift, source._logical_offset + logical_shift
     )
@@ -69,6 +74,8 @@ def alias(source: Tensor, layout: Layout | None = None, shift: int = 0, logical_
 
 def rebind(tensor: Tensor, source: Tensor) -> None:
     """Makes `tensor` show the memory of `source`. Its history and version counter stay."""
+    if state.tracer is not None:
+        source = state.tracer.rebinding(tensor, source)
     _register(source, tensor)
     tensor._storage, tensor._layout = source._storage, source._layout
     tensor._offset, tensor._logical_offset = source._offset, source._logical_offset
@@ -79,6 +86,8 @@ def array_view(tensor: Tensor, write: bool = False) -> np.ndarray:
 
     While the array lives, the storage counts as shared and ops on it complete before they return.
     """
+    if state.tracer is not None and tensor._storage is not None:
+        return state.tracer.read(tensor, write)
     storage, layout, offset = tensor._storage, tensor._layout, tensor._offset
     if storage is None:
         raise NotImplementedError("Cannot copy out of meta tensor; no data! Use to_empty() to give it storage")
@@ -95,6 +104,8 @@ def array_view(tensor: Tensor, write: bool = False) -> np.ndarray:
 
 def from_array(array: np.ndarray, layout: Layout | None = None, op: str = "tensor") -> Tensor:
     """A copy of the array: contiguous and of its dtype, unless a layout says otherwise."""
+    if state.tracer is not None:
+        return state.tracer.constant(array, layout, op)
     result = allocate(layout or contiguous_layout(array.shape, dtypes.from_numpy(array.dtype), CPU), op)
     if result._storage is not None:
         with np.errstate(all="ignore"):

@@ -138,6 +138,18 @@ class AccumulateGrad(Node):
         return ()
 
 
+class Alias(Node):
+    """Makes a traced tensor, which stands for one with a history, no leaf."""
+
+    __slots__ = ()
+
+    def __init__(self, following: Node) -> None:
+        super().__init__([(following, 0)], following.metas)
+
+    def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+        return grads
+
+
 def accumulate(tensor: Tensor, grads: Gradients, index: int) -> None:
     """Adds `grads[index]` to `tensor.grad`. The list is passed so that a gradient nobody else holds can be kept."""
     if tensor._grad is None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from braidflow.core.dtypes import dtype
+    from braidflow.graph.tracer import Tracer
     from braidflow.tensor.saved import Packing
 
 
@@ -15,6 +19,19 @@ class _State(threading.local):
     packing: Packing | None = None
     # The running backward pass is limited to the inputs that its caller named.
     partial_backward = False
+    # While it is set, ops are recorded and not run.
+    tracer: Tracer | None = None
+    # The narrow type of mixed precision, while that is on.
+    autocast: dtype | None = None
 
 
 state = _State()
+
+
+@contextlib.contextmanager
+def traced_by(tracer: Tracer | None) -> Iterator[None]:
+    outer, state.tracer = state.tracer, tracer
+    try:
+        yield
+    finally:
+        state.tracer = outer

@@ -12,6 +12,7 @@ from braidflow.core.shapes import Size
 from braidflow.tensor import engine, history, memory
 from braidflow.tensor.methods import TensorMethods
 from braidflow.tensor.nodes import AccumulateGrad, Node, RemovableHandle, add_hook
+from braidflow.tensor.state import state
 
 
 class Tensor(TensorMethods):
@@ -111,6 +112,8 @@ class Tensor(TensorMethods):
 
     @property
     def requires_grad(self) -> bool:
+        if state.tracer is not None:
+            self = state.tracer.stand_in(self)
         if self._base is not None:
             history.refresh(self)
         return self._requires_grad
@@ -120,6 +123,9 @@ class Tensor(TensorMethods):
         self.requires_grad_(wanted)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if state.tracer is not None and (stand_in := state.tracer.stand_in(self)) is not self:
+            stand_in.requires_grad_(requires_grad)
+            return self
         if not self.is_leaf:
             if requires_grad:
                 return self
@@ -147,7 +153,7 @@ class Tensor(TensorMethods):
 
     @property
     def grad(self) -> Any:
-        return self._grad
+        return self._grad if state.tracer is None else state.tracer.grad_holder(self)._grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -158,11 +164,11 @@ class Tensor(TensorMethods):
                 raise RuntimeError(
                     f"an assigned grad must be another tensor with {self._layout.meta}, but got {value._layout.meta}"
                 )
-        self._grad = value
+        (self if state.tracer is None else state.tracer.grad_holder(self))._grad = value
 
     @grad.deleter
     def grad(self) -> None:
-        self._grad = None
+        self.grad = None
 
     @property
     def data(self) -> Tensor:
@@ -204,7 +210,7 @@ class Tensor(TensorMethods):
     def _hooked_node(self) -> Node:
         if not self.requires_grad:
             raise RuntimeError("cannot register a hook on, or retain the grad of, a tensor that doesn't require grad")
-        return self._node
+        return self._node if state.tracer is None else state.tracer.stand_in(self)._node
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         """`hook` gets this tensor's gradient in each backward pass, and may return one to use instead."""

@@ -160,6 +160,10 @@ def checkpoint(
         raise ValueError("checkpoint: debug must be False, and determinism_check either 'default' or 'none'")
     if use_reentrant is None:
         warnings.warn("checkpoint: pass use_reentrant explicitly. It is taken as True; False is better.", stacklevel=2)
+    if state.tracer is not None and context_fn is None:
+        # The compiler repeats the ops themselves, so the function need not run again.
+        with state.tracer.recomputed():
+            return function(*args, **kwargs)
     if use_reentrant or use_reentrant is None:
         if kwargs or context_fn is not None:
             raise ValueError("checkpoint: keyword arguments and context_fn need use_reentrant=False")

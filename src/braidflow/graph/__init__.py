@@ -1,0 +1,1 @@
+"""The compiler: a tracer, an IR, its passes, and the plans that run the result."""

@@ -1,0 +1,1 @@
+"""The Python side of a trace: its arguments, the state that it reads and changes, and its results."""

@@ -1,0 +1,103 @@
+"""What traced code changed in Python objects. The changes are undone, and then made by each call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from braidflow.graph.python.holders import MISSING, Holder, assign, entries, refill
+from braidflow.graph.python.results import Call, Templates
+from braidflow.graph.python.survey import Survey, generator_state
+from braidflow.graph.python.usage import CELL
+
+Changes = list[tuple[Holder, dict[Any, Any]]]
+# It computes the new values, and returns what stores them: one effect must not see another's.
+Effect = Callable[[Call], Callable[[], None]]
+
+
+def _key(holder: Holder, name: Any) -> Hashable:
+    return (
+        holder.reached_by if holder.scope is None else (holder.scope, holder.path[2] if holder.scope is CELL else name)
+    )
+
+
+def find_changes(survey: Survey) -> Changes:
+    """A variable that the code never assigns was changed by another thread."""
+    usage, found = survey.usage, []
+    for holder in survey.holders:
+        changes = holder.changes()
+        if holder.scope is not None and holder.owner not in usage.open:
+            changes = {name: value for name, value in changes.items() if _key(holder, name) in usage.stored}
+        found += [(holder, changes)] if changes else []
+    return found
+
+
+def identities(changes: Changes) -> list[dict[Any, int]]:
+    return [{name: id(value) for name, value in changed.items()} for _, changed in changes]
+
+
+def undo(changes: Changes) -> None:
+    for holder, changed in changes:
+        holder.restore(changed)
+
+
+def undo_draws(survey: Survey) -> bool:
+    """Whether the code drew from Python's or NumPy's random generators."""
+    drawn = False
+    for generator, state in survey.generators:
+        with np.printoptions(threshold=1 << 20):
+            if repr(generator_state(generator)) != repr(state):
+                generator_state(generator, state)
+                drawn = True
+    return drawn
+
+
+def _add(target: Any, amounts: dict[Any, Any]) -> None:
+    now = target if isinstance(target, dict | list) else entries(target, amounts)
+    assign(target, {name: now[name] + amount for name, amount in amounts.items()})
+
+
+def _extend(target: Any, items: dict[int, Any]) -> None:
+    target.extend(items.values())
+
+
+def _refill(target: Any, items: dict[int, Any]) -> None:
+    refill(target, items.values())
+
+
+class Effects:
+    def __init__(self, survey: Survey, templates: Templates) -> None:
+        self.changes = find_changes(survey)
+        self.replayed: list[Effect] = []
+        # Additions of plain values to counters and logs, on which no result depends.
+        self.counts: list[Effect] = []
+        self.tallies: set[Hashable] = set()
+        self._templates = templates
+        only_tallied = survey.usage.tallied - survey.usage.read
+        for holder, changed in self.changes:
+            tallied = {name: value for name, value in changed.items() if _key(holder, name) in only_tallied}
+            old = [holder.held.get(name, MISSING) for name in tallied]
+            if tallied and all(type(each) in (int, float) for each in [*old, *tallied.values()]):
+                amounts = {name: value - holder.held[name] for name, value in tallied.items()}
+                self.counts.append(self._effect(_add, holder, amounts))
+            elif tallied and holder.is_collection and all(each is MISSING for each in old):
+                tensors = templates.tensor_count
+                effect = self._effect(_extend, holder, tallied)
+                (self.counts if tensors == templates.tensor_count else self.replayed).append(effect)
+            else:
+                tallied = {}
+            self.tallies.update(_key(holder, name) for name in tallied)
+            if rest := {name: value for name, value in changed.items() if name not in tallied}:
+                action, values = (_refill, entries(holder.target)) if holder.is_collection else (assign, rest)
+                self.replayed.append(self._effect(action, holder, values))
+        assigned = {_key(holder, name) for holder, changed in self.changes if holder.scope for name in changed}
+        # What is assigned and never read may hold anything beforehand.
+        self.ignored = assigned - survey.usage.read - survey.usage.tallied
+
+    def _effect(self, action: Callable[[Any, Any], None], holder: Holder, values: dict[Any, Any]) -> Effect:
+        target = self._templates.reference(holder.target)
+        parts = {name: self._templates.of(value) for name, value in values.items()}
+        return lambda call: functools.partial(action, target(call), {name: part(call) for name, part in parts.items()})

@@ -1,0 +1,104 @@
+"""Templates for what a traced call hands back or leaves behind: each later call fills them with its own tensors."""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from braidflow._native import new_tensor
+from braidflow.graph.python.holders import MISSING
+from braidflow.graph.python.survey import PLAIN, Survey
+from braidflow.graph.tracer import Memory, Tracer
+from braidflow.tensor import Tensor
+
+
+class Call(NamedTuple):
+    outputs: Sequence[Tensor]
+    # What the references stand for in this call.
+    objects: Sequence[Any]
+
+
+Template = Callable[[Call], Any]
+
+
+class Templates:
+    def __init__(self, tracer: Tracer, survey: Survey) -> None:
+        self._tracer, self._survey = tracer, survey
+        self._originals = {id(made): real for real, made, _ in tracer.captured.values()}
+        self._open: set[int] = set()
+        self._outputs: dict[int, int] = {}
+        self.tensor_count = 0
+        self.outputs: list[Tensor] = []
+        # Objects that existed before the call.
+        self.references: list[Any] = []
+
+    def reference(self, value: Any) -> Template:
+        position = len(self.references)
+        self.references.append(value)
+        return lambda call: call.objects[position]
+
+    def of(self, value: Any, copies_tensors: bool = False) -> Template:
+        """With `copies_tensors`, an outside tensor is handed back as a copy, and not itself."""
+        if isinstance(value, Tensor):
+            self.tensor_count += 1
+            return self._tensor(value, copies_tensors)
+        if value is MISSING or isinstance(value, (*PLAIN, type, types.FunctionType, types.ModuleType)):
+            return lambda call: value
+        is_container = isinstance(value, tuple | list | dict)
+        if id(value) in self._survey.positions and not (copies_tensors and is_container):
+            return self.reference(value)
+        if id(value) in self._open:
+            self._tracer.refuse("returns or stores an object that contains itself", "use tuples, lists or dicts")
+        self._open.add(id(value))
+        try:
+            return self._composite(value, lambda each: self.of(each, copies_tensors))
+        finally:
+            self._open.remove(id(value))
+
+    def _tensor(self, tensor: Tensor, copies: bool) -> Template:
+        layout, tensor = tensor._layout, self._originals.get(id(tensor), tensor)
+        if tensor._storage is None and id(tensor) not in self._survey.positions:
+            return lambda call: new_tensor(None, layout)
+        if type(tensor._storage) is not Memory and not (copies and tensor._storage is not None):
+            return self.reference(tensor)
+        if type(tensor._storage) is Memory and type(tensor) is not Tensor:
+            self._tracer.refuse(f"creates a {type(tensor).__name__}", "call the model once before compiling it")
+        position = self._outputs.setdefault(id(tensor), len(self.outputs))
+        self.outputs += [tensor] * (position == len(self.outputs))
+        return lambda call: call.outputs[position]
+
+    def _composite(self, value: Any, of: Callable[[Any], Template]) -> Template:
+        kind = type(value)
+        if isinstance(value, np.ndarray):
+            return lambda call: value.copy()
+        if isinstance(value, tuple | list | set):
+            make, items = getattr(kind, "_make", kind), [of(each) for each in value]
+            return lambda call: make([item(call) for item in items])
+        entries = {key: of(each) for key, each in value.items()} if isinstance(value, dict) else {}
+        if kind is dict:
+            return lambda call: {key: entry(call) for key, entry in entries.items()}
+        slots = [
+            name
+            for base in kind.__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if type(member) is types.MemberDescriptorType and hasattr(value, name)
+        ]
+        known = self.tensor_count
+        attributes = {name: of(getattr(value, name)) for name in [*getattr(value, "__dict__", ()), *slots]}
+        if not isinstance(value, dict) and known == self.tensor_count:
+            return lambda call: value
+
+        def rebuild(call: Call) -> Any:
+            made = copy.copy(value)
+            for name, attribute in attributes.items():
+                object.__setattr__(made, name, attribute(call))
+            for key, entry in entries.items():
+                made[key] = entry(call)
+            return made
+
+        return rebuild

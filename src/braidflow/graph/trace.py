@@ -1,0 +1,148 @@
+"""One run of the user's code under the tracer, with all that later calls need to check it and to stand in for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from braidflow.core.meta import TensorMeta
+from braidflow.graph.ir import Computation, Value
+from braidflow.graph.placement import overlaps_itself
+from braidflow.graph.python import effects
+from braidflow.graph.python.arguments import OBJECT, Request, by_path
+from braidflow.graph.python.guard import Binding, Guard, add_arguments
+from braidflow.graph.python.holders import spelled
+from braidflow.graph.python.results import Call, Templates
+from braidflow.graph.python.survey import Survey
+from braidflow.graph.python.usage import Usage
+from braidflow.graph.tracer import Tracer
+from braidflow.ops.generator import advance, as_int64
+from braidflow.tensor import Tensor
+from braidflow.tensor.state import traced_by
+
+# It gets the traced tensors that the call hands back, may trace more, and returns further values to compute.
+Conclusion = Callable[[Sequence[Tensor]], Sequence[Value]]
+
+
+class Trace:
+    """The computation's inputs are the call's tensors, then the binding's state, then the keys of random ops.
+
+    If the code cannot be compiled, `failure` says why, and the guard tells for which calls that holds.
+    """
+
+    computation: Computation
+    # How many of the computation's outputs the call hands back or stores.
+    output_count: int
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        request: Request,
+        parameters: Sequence[str],
+        run: Callable[[], Any],
+        conclude: Conclusion,
+        is_graph: bool,
+    ) -> None:
+        """A graph hands back copies of outside tensors, and its counters count compilations and not calls."""
+        self.failure: str | None = None
+        self._strides: list[tuple[int, tuple[int, ...]]] = []
+        usage = Usage()
+        survey = Survey(usage)
+        add_arguments(survey, request, parameters)
+        containers = {id(each) for each in survey.objects if not isinstance(each, Tensor)}
+        survey.add(request.root, "self")
+        try:
+            given = self._capture(tracer, request, parameters)
+            with traced_by(tracer):
+                with usage.watching(survey.notice):
+                    result = run()
+                templates = Templates(tracer, survey)
+                self._result, done = templates.of(result, is_graph), effects.Effects(survey, templates)
+                outputs = [tracer.value(each) for each in templates.outputs]
+                with usage.watching(survey.notice):
+                    further = conclude(templates.outputs)
+                if effects.identities(effects.find_changes(survey)) != effects.identities(done.changes):
+                    tracer.refuse("changes Python objects in its backward pass", "use hooks outside it")
+                if effects.undo_draws(survey):
+                    tracer.refuse("draws from Python's or NumPy's random generator", "use braidflow's random ops")
+            if tracer.failure is not None:
+                raise tracer.failure
+        except Exception:
+            if tracer.failure is None:
+                raise
+            self.failure, self.error = str(tracer.failure), tracer.failure
+        finally:
+            effects.undo(effects.find_changes(survey))
+            effects.undo_draws(survey)
+        self.is_reusable = usage.is_complete
+        if self.failure is not None:
+            self.guard = Guard(functools.partial(Survey, usage), request, parameters, OBJECT in request.signature)
+            return
+        arguments = set(map(id, request.tensors))
+        state = [entry for key, entry in tracer.captured.items() if key not in arguments]
+        for real, _, value in state:
+            value.name = spelled(survey.names.get(id(real))).removeprefix("self.")
+        self.computation = tracer.computation([*given, *(value for *_, value in state)], [*outputs, *further])
+        self.output_count = len(outputs)
+        self._draws = [(generator, len(keys) - 1) for generator, keys in tracer.draws.items()]
+        self._effects, self._once = (done.replayed, done.counts) if is_graph else (done.replayed + done.counts, [])
+        firsts: dict[int, Tensor] = {}
+        merged = [(firsts.setdefault(id(made._storage), real), real) for real, made, _ in tracer.captured.values()]
+        self.guard = Guard(
+            functools.partial(Survey, usage, done.ignored, done.tallies),
+            request,
+            parameters,
+            OBJECT in request.signature or any(id(each) in containers for each in templates.references),
+            [real for real, *_ in state],
+            templates.references,
+            [(first, second) for first, second in merged if first is not second],
+        )
+        exact = tracer.writes_inputs(given)
+        self._strides = [
+            (position, value.layout.strides)
+            for position, value in enumerate(given)
+            if exact or overlaps_itself(value.layout)
+        ]
+
+    @staticmethod
+    def _capture(tracer: Tracer, request: Request, parameters: Sequence[str]) -> list[Value]:
+        names = [
+            name for name, entry in by_path(request.signature, parameters).items() if isinstance(entry, TensorMeta)
+        ]
+        names += [""] * len(request.tensors)
+        return [
+            Value(tensor._layout)
+            if id(tensor) in tracer.captured or tensor._storage is None
+            else tracer.capture(tensor, tensor._layout, name)[2]
+            for tensor, name in zip(request.tensors, names)
+        ]
+
+    def bind(self, request: Request, thorough: bool) -> Binding | None:
+        # Whether `contiguous()` or `reshape()` copies depends on strides, and shows once the result is written to.
+        for position, strides in self._strides:
+            if request.tensors[position]._layout.strides != strides:
+                return None
+        return self.guard.bind(request, thorough)
+
+    def draw(self) -> list[int]:
+        """Takes the keys of this call's random ops."""
+        keys: list[int] = []
+        for generator, count in self._draws:
+            seed, first = advance(generator, count)
+            keys += map(as_int64, (seed, *range(first, first + count)))
+        return keys
+
+    def undo_draw(self) -> None:
+        for generator, count in self._draws:
+            advance(generator, -count)
+
+    def finish(self, request: Request, binding: Binding, outputs: Sequence[Tensor]) -> Any:
+        """Changes the Python objects as the code did, and returns its result."""
+        call = Call(outputs, self.guard.references(request, binding))
+        result = self._result(call)
+        if self._effects or self._once:
+            once, self._once = self._once, []
+            for store in [effect(call) for effect in (*self._effects, *once)]:
+                store()
+        return result

@@ -1,0 +1,334 @@
+"""Records the ops that reach the bottom of dispatch, so that autograd, views and autocast work as they always do.
+
+A traced tensor is an ordinary one whose storage is a `Memory`. That holds the storage's current value, which a
+write replaces. A real tensor that the code touches gets a traced stand-in, and is itself left as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from braidflow import _native
+from braidflow._native import Handle, launch_key, new_tensor
+from braidflow.backends.cpu.program import SCHEDULES
+from braidflow.core import strides
+from braidflow.core.devices import META
+from braidflow.core.errors import TraceError
+from braidflow.core.meta import Layout, number_meta, preserved_layout
+from braidflow.core.op import Op
+from braidflow.graph import constants
+from braidflow.graph.ir import OVERWRITE, WINDOW, Computation, Frame, Node, Value
+from braidflow.ops.copying import ASSIGN, COPY
+from braidflow.runtime import sites
+from braidflow.tensor import Tensor, engine, execution, layouts, memory, nodes
+from braidflow.tensor.state import state, traced_by
+
+Differentiation = Callable[[engine.Root], contextlib.AbstractContextManager[None]]
+
+
+class Memory:
+    """`value` is None until something is written."""
+
+    __slots__ = ("value", "whole", "nbytes", "owner", "site")
+    aliases = None
+    shared = borrowed = pinned = False
+
+    def __init__(self, value: Value | None, whole: Layout, owner: object, site: tuple[int, int]) -> None:
+        self.value, self.whole, self.owner, self.site = value, whole, owner, site
+        self.nbytes = whole.span * whole.meta.dtype.itemsize
+
+    def wait(self, *arguments: Any) -> NoReturn:
+        if state.tracer is not None and state.tracer.identity is self.owner:
+            state.tracer.refuse("uses a tensor's memory directly", "use ops on the tensor")
+        raise RuntimeError(
+            f"this tensor was made at {sites.resolve(self.site)} while a graph was compiled, so it holds no values. "
+            "Return it from the compiled code, or keep it as an attribute of a module."
+        )
+
+    bytes = to_dlpack = wait
+    address = property(wait)
+
+
+class _Real(float):
+    value: Value
+
+
+class _Integer(int):
+    value: Value
+
+
+def logical(layout: Layout) -> Layout:
+    return Layout(layout.meta, layout.strides) if layout.private else layout
+
+
+class Tracer:
+    """`differentiation` surrounds each `backward()`; without it, `backward()` and `.grad` are refused."""
+
+    def __init__(
+        self, subject: str, differentiation: Differentiation | None = None, on_module: Callable[..., None] | None = None
+    ) -> None:
+        self.subject, self.differentiation, self._on_module = subject, differentiation, on_module
+        # Traced tensors refer to this, and not to the tracer, so that one left over keeps little alive.
+        self.identity = object()
+        self.nodes: list[Node] = []
+        # The real tensors met so far, each with its stand-in and its input value.
+        self.captured: dict[int, tuple[Tensor, Tensor, Value]] = {}
+        # The seed, then the counter of each op that draws from the generator.
+        self.draws: dict[Any, list[Any]] = {}
+        self.backward, self.region = False, 0
+        # The code may catch the error, but the trace stays useless.
+        self.failure: TraceError | None = None
+        self._regions = itertools.count(1)
+        self._memories: dict[tuple[Any, ...], Tensor] = {}
+        self._inferred: dict[tuple[Any, ...], list[Layout] | None] = {}
+        self._windows: dict[tuple[Value, Frame], Value] = {}
+        self._overwritten: set[Value | None] = set()
+        self._depth = self._module_depth = 0
+
+    def refuse(self, action: str, remedy: str) -> NoReturn:
+        self.failure = TraceError(
+            f"{self.subject} {action} at {sites.call_site()}, which a compiled graph cannot repeat; {remedy}"
+        )
+        raise self.failure
+
+    # Real tensors
+
+    def stand_in(self, tensor: Any) -> Any:
+        storage = tensor._storage
+        if type(storage) is Memory:
+            return tensor if storage.owner is self.identity else storage.wait()
+        if storage is None:
+            return tensor
+        return (self.captured.get(id(tensor)) or self.capture(tensor, tensor._layout))[1]
+
+    def stand_ins(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([self.stand_in(each) if isinstance(each, Handle) else each for each in inputs])
+
+    def capture(self, tensor: Tensor, layout: Layout, name: str = "") -> tuple[Tensor, Tensor, Value]:
+        """Makes an input of the tensor, which the plan will expect in this layout."""
+        value = Value(layout, name=name)
+        place = (id(tensor._storage), tensor._offset, tensor._layout)
+        if place in self._memories:
+            made = memory.alias(self._memories[place])
+        else:
+            made = self._memories[place] = self.tensor(value)
+        made = made if type(tensor) is Tensor else Tensor._adopt(type(tensor), made)
+        vars(made).update(vars(tensor))
+        with traced_by(None):
+            wanted, is_leaf = tensor.requires_grad, tensor.is_leaf
+        if wanted:
+            made._requires_grad = True
+            made._node = nodes.AccumulateGrad(made)
+            if not is_leaf:
+                made._node = nodes.Alias(made._node)
+            elif self.differentiation is not None:
+                made._node.hooks = tensor._node.hooks
+        self.captured[id(tensor)] = tensor, made, value
+        return tensor, made, value
+
+    def grad_holder(self, tensor: Tensor) -> Tensor:
+        if self.differentiation is None and type(tensor._storage) is not Memory:
+            self.refuse("uses .grad", "do that outside it, or compile the whole step with nn.Graph")
+        return self.stand_in(tensor)
+
+    def rebinding(self, tensor: Tensor, source: Tensor) -> Tensor:
+        if type(tensor._storage) is _native.Storage or any(tensor is made for _, made, _ in self.captured.values()):
+            self.refuse("gives an outside tensor another shape or other memory", "change it with copy_()")
+        return self.stand_in(source)
+
+    def rearrange(self, tensor: Tensor, order: Sequence[int]) -> None:
+        if type(tensor._storage) is not Memory and id(tensor) not in self.captured:
+            with traced_by(None):
+                layouts.rearrange(tensor, order)
+
+    def read(self, tensor: Tensor, write: bool) -> np.ndarray:
+        """Only what follows from constants alone has values yet."""
+        known = None if write else constants.evaluate(self.nodes, self.value(tensor))
+        if known is None:
+            remedy = "use tensor ops such as where(), or return the tensor and read it outside"
+            self.refuse("reads a tensor's value", remedy)
+        with traced_by(None):
+            return memory.array_view(known)
+
+    # Traced tensors and their values
+
+    def tensor(self, value: Value) -> Tensor:
+        layout = logical(value.layout)
+        return new_tensor(Memory(value, layout, self.identity, _native.call_site()), layout)  # type: ignore[arg-type]
+
+    def allocate(self, layout: Layout) -> Tensor:
+        layout = logical(layout)
+        return new_tensor(Memory(None, layout, self.identity, _native.call_site()), layout)  # type: ignore[arg-type]
+
+    def constant(self, array: np.ndarray, layout: Layout | None, op: str) -> Tensor:
+        with traced_by(None):
+            real = memory.from_array(array, layout, op)
+        return real if real.is_meta else self.tensor(Value(real._layout, real))
+
+    def number(self, example: float, name: str = "") -> Any:
+        """A number whose value arrives with each call. It only works as an op's input."""
+        made: Any = _Real(example) if isinstance(example, float) else _Integer(example)
+        made.value = Value(Layout(number_meta(example)), name=name)  # type: ignore[arg-type]
+        return made
+
+    def random_key(self, generator: Any) -> tuple[int, int]:
+        keys = self.draws.get(generator) or self.draws.setdefault(generator, [self.number(0)])
+        keys.append(self.number(0))
+        return keys[0], keys[-1]
+
+    def value(self, input: Any) -> Any:
+        """An op's input as the IR has it."""
+        if isinstance(input, _Real | _Integer):
+            return input.value
+        if not isinstance(input, Handle):
+            return input.item() if isinstance(input, np.generic) else input
+        tensor = self.stand_in(input)
+        return self._window(tensor._storage, tensor._layout, tensor._offset * tensor.itemsize)
+
+    def _contents(self, storage: Memory) -> Value:
+        if storage.value is None:
+            (storage.value,) = self.emit(COPY, (0,), (storage.whole,), [storage.whole])
+        return storage.value
+
+    def _window(self, storage: Memory, layout: Layout, offset: int) -> Value:
+        whole = self._contents(storage)
+        if _is_all(storage.whole, layout, offset):
+            return whole
+        frame = Frame(storage.whole, layout, offset)
+        if (whole, frame) not in self._windows:
+            (self._windows[whole, frame],) = self.emit(WINDOW, (whole,), (frame,), [layout])
+        return self._windows[whole, frame]
+
+    def _store(self, destination: Tensor, source: Any) -> None:
+        storage, layout, offset = destination._storage, destination._layout, destination._offset * destination.itemsize
+        size = layout.meta.numel * destination.itemsize
+        if not size:
+            return
+        self._overwritten.add(storage.value)
+        if offset or size != storage.nbytes or not all(map(_is_dense, (layout, storage.whole))):
+            inputs, frame = (self._contents(storage), source), Frame(storage.whole, layout, offset)
+            (storage.value,) = self.emit(OVERWRITE, inputs, (frame,), [storage.whole])
+            return
+        if type(source) is not Value or not _is_all(source.layout, layout, 0):
+            (source,) = self.emit(COPY, (source,), (layout,), [layout])
+        if not _is_all(storage.whole, layout, 0):
+            (source,) = self.emit(WINDOW, (source,), (Frame(layout, storage.whole, 0),), [storage.whole])
+        storage.value = source
+
+    # Ops
+
+    def emit(self, op: Op, inputs: Sequence[Any], attributes: Any, results: Sequence[Layout]) -> tuple[Value, ...]:
+        outputs = tuple([Value(layout) for layout in results])
+        self.nodes.append(Node(op, tuple(inputs), attributes, outputs, _native.call_site(), self.backward, self.region))
+        return outputs
+
+    def _infer(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Layout]:
+        key = launch_key(inputs, attributes)
+        if (op, key) not in self._inferred:
+            self._inferred[op, key] = execution.infer(op, execution.describe(op, key, inputs), attributes)
+        results = self._inferred[op, key]
+        if results is None:
+            remedy = "keep the shape fixed with where() or a mask, or do this outside"
+            self.refuse(f"calls {op.name}, whose result's shape depends on the data,", remedy)
+        return results
+
+    def record(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> Any:
+        """None for views and meta tensors, which need no node."""
+        if op.geometry is not None:
+            return None
+        inputs = self.stand_ins(inputs)
+        attributes = tuple([logical(each) if isinstance(each, Layout) else each for each in attributes])
+        results = self._infer(op, inputs, attributes)
+        if any(layout.meta.device is META for layout in results):
+            return None
+        if op.decomposition is not None and not (op.name in SCHEDULES or op.expression or op.reducer):
+            return execution.decompose(op, inputs, attributes)
+        changed = [inputs[position] for position in (op.updates(len(inputs), *attributes) if op.updates else ())]
+        new = [preserved_layout(each._layout) for each in changed]
+        outputs = self.emit(op, [self.value(each) for each in inputs], attributes, [*results, *new])
+        for destination, value in zip(changed, outputs[len(results) :]):
+            self._store(destination, value)
+        return execution.unpacked([self.tensor(value) for value in outputs[: len(results)]])
+
+    def record_into(self, op: Op, destination: Tensor, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> None:
+        destination, inputs = self.stand_in(destination), self.stand_ins(inputs)
+        # The op makes a value of its own, which need not have the destination's gaps.
+        attributes = tuple(
+            [logical(preserved_layout(each)) if isinstance(each, Layout) else each for each in attributes]
+        )
+        results = self._infer(op, inputs, attributes)
+        execution.check_destination(op, results[0].meta, destination._layout)
+        if op is COPY or op is ASSIGN:
+            return self._store(destination, self.value(inputs[-1]))
+        return self._store(destination, self.emit(op, [self.value(each) for each in inputs], attributes, results)[0])
+
+    def check_backward(self) -> None:
+        if self.differentiation is None and not self._depth:
+            self.refuse("calls backward()", "call it outside, or compile the step as an nn.Graph with add_optimizer()")
+
+    @contextlib.contextmanager
+    def differentiating(self, root: engine.Root, stores: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if stores and self.differentiation is not None and not self._depth:
+                stack.enter_context(self.differentiation(root))
+            stack.callback(vars(self).update, backward=self.backward, _depth=self._depth)
+            self.backward, self._depth = True, self._depth + 1
+            yield
+
+    @contextlib.contextmanager
+    def recomputed(self) -> Iterator[None]:
+        outer, self.region = self.region, self.region or next(self._regions)
+        try:
+            yield
+        finally:
+            self.region = outer
+
+    @contextlib.contextmanager
+    def calling(self, module: Any, arguments: Sequence[Any]) -> Iterator[None]:
+        if self._on_module is not None:
+            self._on_module(module, self._module_depth, arguments)
+        self._module_depth += 1
+        try:
+            with self.recomputed() if vars(module).get("_recomputed") else contextlib.nullcontext():
+                yield
+        finally:
+            self._module_depth -= 1
+
+    def contents(self) -> dict[int, Value]:
+        """What each outside tensor holds now."""
+        return {key: made._storage.value for key, (_, made, _) in self.captured.items()}
+
+    def writes_inputs(self, inputs: Sequence[Value]) -> bool:
+        """Whether the code wrote to one of these, or to a copy of one that other strides might have made a view."""
+        near = set(inputs)
+        for node in self.nodes:
+            if node.op in (WINDOW, COPY) and not near.isdisjoint(node.operands):
+                near.update(node.outputs)
+        return not near.isdisjoint(self._overwritten)
+
+    def computation(self, tensors: Sequence[Value], outputs: Sequence[Value]) -> Computation:
+        """Its inputs are these tensors, then each generator's keys."""
+        firsts = {
+            id(made._storage): (value, made._storage.value) for _, made, value in reversed(self.captured.values())
+        }
+        updates = {old: new for old, new in reversed(firsts.values()) if new is not old}
+        return Computation(
+            [*tensors, *(key.value for keys in self.draws.values() for key in keys)], self.nodes, outputs, updates
+        )
+
+
+def _is_dense(layout: Layout) -> bool:
+    return strides.is_dense(layout.meta.shape, layout.strides)
+
+
+def _is_all(whole: Layout, layout: Layout, offset: int) -> bool:
+    return (
+        not offset
+        and whole.meta is layout.meta
+        and (whole is layout or strides.equivalent(whole.meta.shape, whole.strides, layout.strides))
+    )
