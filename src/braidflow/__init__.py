@@ -32,7 +32,7 @@ from braidflow.core.dtypes import (
     uint32,
     uint64,
 )
-from braidflow.core.errors import OutOfMemoryError
+from braidflow.core.errors import OutOfMemoryError, TraceError
 from braidflow.core.shapes import Size
 from braidflow.core.strides import memory_format
 from braidflow.ops.namespace import *
@@ -44,12 +44,14 @@ from braidflow.tensor.grad_mode import *
 from braidflow.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from braidflow import accelerator, cuda, models, odb, profiler, serialization, testing
+    from braidflow import accelerator, compiler, cuda, models, odb, profiler, serialization, testing
+    from braidflow.compiler import compile
     from braidflow.serialization import load, save
 
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 contiguous_format, channels_last, channels_last_3d, preserve_format = memory_format
 newaxis = None
+_LAZY = {"save": "serialization", "load": "serialization", "compile": "compiler"}
 
 
 def _submodules() -> list[str]:
@@ -58,15 +60,15 @@ def _submodules() -> list[str]:
 
 def __getattr__(name: str) -> _typing.Any:
     """Submodules that many programs never use load on first access, which keeps the import quick."""
-    if name in ("save", "load"):
-        return getattr(_importlib.import_module("braidflow.serialization"), name)
+    if name in _LAZY:
+        return getattr(_importlib.import_module(f"braidflow.{_LAZY[name]}"), name)
     if name in _submodules():
         return _importlib.import_module(f"braidflow.{name}")
     raise AttributeError(f"module 'braidflow' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_submodules(), "save", "load"})
+    return sorted({*globals(), *_submodules(), *_LAZY})
 
 
 _tracebacks.guard(globals(), vars(memory))

@@ -1,5 +1,24 @@
 """Layers, and the module that holds their state."""
 
+import importlib as _importlib
+import typing as _typing
+
 from braidflow.nn import functional, init, modules, parameter, utils
 from braidflow.nn.modules import *
 from braidflow.nn.parameter import Buffer, Parameter
+
+if _typing.TYPE_CHECKING:
+    from braidflow.nn import graph
+    from braidflow.nn.graph import Graph
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """The compiler loads on first use, which keeps the import quick."""
+    if name not in ("graph", "Graph"):
+        raise AttributeError(f"module 'braidflow.nn' has no attribute {name!r}")
+    module = _importlib.import_module("braidflow.nn.graph")
+    return module if name == "graph" else module.Graph
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), "graph", "Graph"})

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from braidflow.core import dtypes
+from braidflow.nn.modules.graph_module import GraphModule
 from braidflow.nn.modules.hooks import EVERY_MODULE, CallHooks, Hook, call_with_hooks, options_from_pytorch, register
 from braidflow.nn.modules.state import _EXTRA_STATE_KEY_SUFFIX, ModuleState, _IncompatibleKeys  # noqa: F401
 from braidflow.nn.modules.tree import REGISTRATION_HOOKS
@@ -14,6 +17,7 @@ from braidflow.ops.creation import empty_like
 from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
 from braidflow.tensor.nodes import RemovableHandle
+from braidflow.tensor.state import state
 
 __all__ = ["Module"]
 
@@ -62,6 +66,9 @@ class Module(ModuleState, CallHooks):
     forward: Callable[..., Any] = _missing_forward
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if state.tracer is not None:
+            with state.tracer.calling(self, arguments):
+                return call_with_hooks(self, arguments, keywords)
         if self._hook_options or _global_hooks:
             return call_with_hooks(self, arguments, keywords)
         return self.forward(*arguments, **keywords)
@@ -70,6 +77,11 @@ class Module(ModuleState, CallHooks):
         vars(self).update(state)
         if "_hook_options" not in state:
             self._hook_options = options_from_pytorch(state)
+
+    def compile(self, **options: Any) -> None:
+        """Compiles this module's `forward` in place, so its state dict keeps its keys. See `braidflow.compile`."""
+        compile = importlib.import_module("braidflow.compiler").compile
+        vars(self)["forward"] = functools.partial(compile(type(self).forward, **options), self)
 
     def apply(self: Self, fn: Callable[[Module], Any]) -> Self:
         """Calls `fn` on every module of the tree, children first."""
@@ -115,6 +127,8 @@ class Module(ModuleState, CallHooks):
 
     def to(self: Self, *arguments: Any, **keywords: Any) -> Self:
         """As `Tensor.to`, in place. A dtype affects floating-point tensors, a memory format 4-D and 5-D ones."""
+        if arguments and arguments[0] is GraphModule:
+            return GraphModule(self)  # type: ignore[return-value]
         device, dtype, copy, memory_format = parse_destination(*arguments, **keywords)
         if copy:
             raise RuntimeError("Module.to() works in place and does not accept copy; use copy.deepcopy(module)")

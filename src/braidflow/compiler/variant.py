@@ -1,0 +1,138 @@
+"""A function compiled for one kind of call: a forward plan, and backward plans that autograd runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from braidflow.core.meta import preserved_layout
+from braidflow.graph import partition
+from braidflow.graph.cache import compiling
+from braidflow.graph.ir import Value
+from braidflow.graph.launching import launch
+from braidflow.graph.pipeline import FINAL, JOINT, run_passes
+from braidflow.graph.plan import Plan
+from braidflow.graph.python.arguments import Request
+from braidflow.graph.python.guard import Binding
+from braidflow.graph.trace import Trace
+from braidflow.graph.tracer import Tracer, logical
+from braidflow.tensor import Tensor, engine, history, nodes
+from braidflow.tensor.grad_mode import no_grad
+from braidflow.tensor.saved import Saved
+from braidflow.tensor.state import state
+
+
+class Variant:
+    def __init__(
+        self, name: str, subject: str, function: Callable[..., Any], request: Request, parameters: Sequence[str]
+    ) -> None:
+        self.name = name
+        # The seed of each output that requires a gradient, by position, and the input that each gradient is for.
+        self.seeds: dict[int, Value] = {}
+        leaves: list[Value] = []
+        tracer = Tracer(subject)
+        self.trace = trace = Trace(
+            tracer,
+            request,
+            parameters,
+            lambda: function(*request.arguments, **request.keywords),
+            lambda outputs: self._differentiate(tracer, outputs, leaves),
+            is_graph=False,
+        )
+        if trace.failure is not None:
+            return
+        joint = run_passes(trace.computation, JOINT)
+        positions = {value: position for position, value in enumerate(joint.inputs)}
+        self._halves = partition.split(joint, trace.output_count)
+        self._forward = Plan(name, run_passes(self._halves.forward, FINAL))
+        self._leaves = [positions[value] for value in leaves]
+        self._kept = [positions[value] for value in self._halves.kept]
+        self._backward: dict[Any, tuple[Plan, list[bool]]] = {}
+
+    def _differentiate(self, tracer: Tracer, outputs: Sequence[Tensor], leaves: list[Value]) -> list[Value]:
+        for real, made, _ in list(tracer.captured.values()):
+            if made._requires_grad != real._requires_grad or type(made._node) not in _UNTOUCHED:
+                tracer.refuse("changes the autograd history of an outside tensor", "use out-of-place ops on it")
+        roots = {position: each for position, each in enumerate(outputs) if each.requires_grad}
+        wanted = [(made, value) for _, made, value in tracer.captured.values() if made._requires_grad]
+        if not roots or not wanted:
+            return []
+        self.seeds = {position: Value(logical(preserved_layout(each._layout))) for position, each in roots.items()}
+        seeds = [tracer.tensor(value) for value in self.seeds.values()]
+        before = tracer.contents()
+        try:
+            gradients = engine.grad([*roots.values()], [made for made, _ in wanted], seeds, allow_unused=True)
+        except Exception as error:
+            if tracer.failure is not None:
+                raise
+            tracer.refuse(f"has a backward pass that fails ({error}),", "call it under no_grad()")
+        if any(before.get(key, value) is not value for key, value in tracer.contents().items()):
+            tracer.refuse("changes an outside tensor in its backward pass", "do that in a hook outside it")
+        leaves += [value for (_, value), gradient in zip(wanted, gradients) if gradient is not None]
+        return [tracer.value(gradient) for gradient in gradients if gradient is not None]
+
+    def run(self, request: Request, binding: Binding) -> Any:
+        trace = self.trace
+        inputs = (*request.tensors, *binding.state, *trace.draw())
+        try:
+            outputs = launch(self._forward, inputs, len(request.tensors))
+        except BaseException:
+            trace.undo_draw()
+            raise
+        if self._leaves:
+            saved = [*outputs[trace.output_count :], *(inputs[position] for position in self._kept)]
+            edges = [history.edge_to(inputs[position]) for position in self._leaves]
+            node = CompiledNode(self, edges, [outputs[position]._layout.meta for position in self.seeds], saved)
+            for index, position in enumerate(self.seeds):
+                history.replace_node(outputs[position], node, index)
+        return trace.finish(request, binding, outputs)
+
+    def run_backward(self, saved: Sequence[Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        given = {seed: grad for seed, grad in zip(self.seeds.values(), grads) if grad is not None}
+        inputs = (*saved, *given.values())
+        key = tuple([getattr(each, "_layout", None) for each in (*saved, *grads)])
+        if key not in self._backward:
+            values = [*self._halves.saved, *self._halves.kept, *given]
+            layouts = {value: getattr(each, "_layout", value.layout) for value, each in zip(values, inputs)}
+            with compiling():
+                half, exists = partition.backward_half(self._halves, layouts, {*self.seeds.values()} - {*given}, given)
+                if len(self._backward) >= _MOST_BACKWARD_PLANS:
+                    self._backward = {}
+                self._backward[key] = Plan(f"{self.name}.backward", run_passes(half, FINAL)), exists
+        plan, exists = self._backward[key]
+        gradients = iter(launch(plan, inputs, len(inputs)))
+        return [next(gradients) if found else None for found in exists]
+
+
+_MOST_BACKWARD_PLANS = 8
+_UNTOUCHED = (type(None), nodes.AccumulateGrad, nodes.Alias)
+
+
+class CompiledNode(nodes.Node):
+    __slots__ = ("variant", "saved")
+
+    def __init__(self, variant: Variant, edges: Sequence[Any], metas: Sequence[Any], saved: Sequence[Any]) -> None:
+        super().__init__(edges, metas)
+        self.variant = variant
+        with no_grad():
+            self.saved: list[Any] | None = [
+                Saved(each.detach(), state.packing) if isinstance(each, Tensor) else each for each in saved
+            ]
+
+    def backward(self, grads: nodes.Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+        if self.saved is None:
+            raise nodes.already_released(self.name())
+        if state.grad_enabled:
+            raise RuntimeError(
+                f"{self.variant.name} is compiled, so it does not support create_graph=True; call autograd.grad "
+                "inside the compiled function, or use the function as it is"
+            )
+        saved = [each.load(self.name(), None) if type(each) is Saved else each for each in self.saved]
+        return self.variant.run_backward(saved, grads)
+
+    def release(self) -> None:
+        if self.saved:
+            self.saved = None
+
+    def name(self) -> str:
+        return "CompiledFunctionBackward"
