@@ -1,5 +1,8 @@
 """The benchmarks' networks, written once for either library, the way that users write them."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import numpy as np
 
 
@@ -61,7 +64,67 @@ def irregular(library):
     )
 
 
-NETWORKS = {"resnet50": (resnet50, (3, 224, 224)), "irregular": (irregular, (3, 120, 168))}
+def gpt(library, layers=6, width=384, heads=6, tokens=256, vocabulary=96):
+    """A character-level GPT without dropout, so that the libraries' losses can be compared."""
+    nn = library.nn
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+            self.attend, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
+            self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+        def forward(self, x):
+            parts = self.attend(self.norm1(x)).split(width, 2)
+            query, key, value = (each.view(len(x), tokens, heads, -1).transpose(1, 2) for each in parts)
+            mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+            x = x + self.project(mixed.transpose(1, 2).reshape(x.shape))
+            return x + self.mlp(self.norm2(x))
+
+    class GPT(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.characters, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(tokens, width)
+            self.blocks = nn.Sequential(*(Block() for _ in range(layers)))
+            self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
+
+        def forward(self, text):
+            x = self.characters(text) + self.positions(library.arange(tokens))
+            return self.head(self.norm(self.blocks(x))).flatten(0, 1)
+
+    return GPT()
+
+
+def mlp(library):
+    nn = library.nn
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+
+
+class Network(NamedTuple):
+    build: Callable[..., Any]
+    # Of one sample.
+    shape: tuple[int, ...]
+    classes: int
+    optimizer: str = "SGD"
+    is_text: bool = False
+
+    def data(self, library, batch):
+        random = np.random.default_rng(1)
+        if self.is_text:
+            inputs = random.integers(0, self.classes, (batch, *self.shape))
+        else:
+            inputs = random.standard_normal((batch, *self.shape), np.float32)
+        labels = random.integers(0, self.classes, inputs.size if self.is_text else batch)
+        return library.tensor(inputs), library.tensor(labels)
+
+
+NETWORKS = {
+    "resnet50": Network(resnet50, (3, 224, 224), 1000),
+    "irregular": Network(irregular, (3, 120, 168), 1000),
+    "gpt": Network(gpt, (256,), 96, "AdamW", is_text=True),
+    "mlp": Network(mlp, (64,), 64, "Adam"),
+}
 
 
 def initialize(library, model):
@@ -79,7 +142,7 @@ def initialize(library, model):
 
 def step_flops(library, network):
     """Twice the multiply-adds of plain convolutions and products, for one image, forward and backward."""
-    build, shape = NETWORKS[network]
+    build, shape, *_ = NETWORKS[network]
     model, products = build(library).to("meta").eval(), []
     for module in model.modules():
         if isinstance(module, library.nn.Conv2d | library.nn.Linear):

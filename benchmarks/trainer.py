@@ -1,5 +1,7 @@
 """One side of a training benchmark, in a process of its own: each line of input asks for that many timed steps."""
 
+import contextlib
+import functools
 import importlib
 import json
 import re
@@ -7,23 +9,56 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 from networks import NETWORKS, initialize
 
 
-def main(library_name, network, batch, channels_last=False, threads=None):
+def eager_step(library, model, optimizer, narrow):
+    def step(inputs, labels):
+        optimizer.zero_grad()
+        with library.autocast("cpu", library.bfloat16) if narrow else contextlib.nullcontext():
+            loss = library.nn.functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def graph_step(library, model, optimizer, narrow):
+    class Step(library.nn.Graph):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+            self.add_optimizer(optimizer)
+            self.config.enable_amp(narrow, dtype=library.bfloat16)
+
+        def build(self, inputs, labels):
+            loss = library.nn.functional.cross_entropy(self.model(inputs), labels)
+            loss.backward()
+            return loss
+
+    return Step()
+
+
+def prepare(library, network, batch, mode="eager", narrow=False, channels_last=False, **options):
+    """The step, as a function without arguments. The mode is "eager", "compile" or "graph"."""
+    network = NETWORKS[network]
+    model, (inputs, labels) = initialize(library, network.build(library)), network.data(library, batch)
+    if channels_last:
+        model = model.to(memory_format=library.channels_last)
+        inputs = inputs.contiguous(memory_format=library.channels_last)
+    options |= {"momentum": 0.9} if network.optimizer == "SGD" else {}
+    optimizer = getattr(library.optim, network.optimizer)(model.parameters(), lr=1e-4, **options)
+    model = library.compile(model) if mode == "compile" else model
+    step = (graph_step if mode == "graph" else eager_step)(library, model, optimizer, narrow)
+    return functools.partial(step, inputs, labels)
+
+
+def main(library_name, threads=None, **settings):
     library = importlib.import_module(library_name)
     if threads:
         library.set_num_threads(threads)
-    build, shape = NETWORKS[network]
-    model = initialize(library, build(library))
-    random = np.random.default_rng(1)
-    images = library.tensor(random.standard_normal((batch, *shape), np.float32))
-    labels = library.tensor(random.integers(0, 1000, batch))
-    if channels_last:
-        model = model.to(memory_format=library.channels_last)
-        images = images.contiguous(memory_format=library.channels_last)
-    optimizer = library.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    step = prepare(library, **settings)
     # The loss is ready before backward has run, so an asynchronous library must also wait for the rest.
     synchronize = getattr(library, "synchronize", lambda: None)
 
@@ -31,11 +66,7 @@ def main(library_name, network, batch, channels_last=False, threads=None):
         seconds, losses = [], []
         for _ in range(int(line)):
             start = time.perf_counter()
-            optimizer.zero_grad()
-            loss = library.nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
+            losses.append(step().item())
             synchronize()
             seconds.append(time.perf_counter() - start)
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
