@@ -11,7 +11,8 @@ from braidflow.core.settings import SETTINGS as _SETTINGS
 for _setting in _SETTINGS:
     _setting.get()
 
-from braidflow import autograd, nn, ops, optim, utils
+from braidflow import amp, autograd, nn, ops, optim, utils
+from braidflow.amp.autocast_mode import *
 from braidflow.core.devices import device
 from braidflow.core.dtypes import (
     bfloat16,
@@ -44,7 +45,7 @@ from braidflow.tensor.grad_mode import *
 from braidflow.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from braidflow import accelerator, compiler, cuda, models, odb, profiler, serialization, testing
+    from braidflow import accelerator, compiler, cpu, cuda, models, odb, profiler, serialization, testing
     from braidflow.compiler import compile
     from braidflow.serialization import load, save
 

@@ -15,6 +15,7 @@ from braidflow.ops.families import elementwise, floating, numeric, require_tenso
 from braidflow.ops.fused import activation, derivative, fused
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import lower_precision
 from braidflow.tensor.dispatch import apply_to_gradient
 
 RELU_BACKWARD: Op = elementwise(
@@ -84,6 +85,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 
 @public
 @functional
+@lower_precision
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     if input.dtype is not weight.dtype:
         raise RuntimeError(f"prelu: the input and weight must have one dtype, but got {input.dtype} and {weight.dtype}")

@@ -15,6 +15,7 @@ from braidflow.ops.losses import chosen_reduction, reduced
 from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import full_precision
 from braidflow.tensor.dispatch import is_recording
 
 _INPUTS = ["input", "target", "weight", "ignore_index", "smoothing"]
@@ -155,6 +156,7 @@ def _check_tensors(name: str, input: Any, target: Any) -> None:
 
 
 @functional
+@full_precision
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -181,6 +183,7 @@ def cross_entropy(
 
 
 @functional
+@full_precision
 def nll_loss(
     input: Tensor,
     target: Tensor,

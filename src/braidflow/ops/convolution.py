@@ -17,6 +17,8 @@ from braidflow.core.shapes import Shape, per_dimension
 from braidflow.ops import functional_namespace
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor, apply, layouts
+from braidflow.tensor.autocast import cast
+from braidflow.tensor.state import state
 
 Sizes = int | Sequence[int]
 
@@ -220,6 +222,11 @@ def _prepared(name: str, rank: int, input: Tensor, weight: Tensor) -> Tensor:
     return input if input.ndim == rank + 2 else input.unsqueeze(0)
 
 
+def _operands(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Autocast comes after `_prepared`, so that it is the weight that is rearranged, once, and not each cast of it."""
+    return tensors if state.autocast is None else tuple([cast(each, state.autocast) for each in tensors])
+
+
 def _form(name: str, rank: int, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Convolution:
     return Convolution(
         per_dimension(name, "stride", stride, rank),
@@ -259,7 +266,7 @@ def _functions(rank: int) -> tuple[Callable[..., Tensor], ...]:
         form = _form(name, rank, stride, 0 if isinstance(padding, str) else padding, dilation, groups)
         if isinstance(padding, str):
             batch, form = _padded_by_name(name, batch, weight, form, padding)
-        result = apply(CONVOLUTION, (batch, weight, bias), (form,))
+        result = apply(CONVOLUTION, _operands(batch, weight, bias), (form,))
         return result if input.ndim == rank + 2 else result.squeeze(0)
 
     def transpose(
@@ -285,7 +292,7 @@ def _functions(rank: int) -> tuple[Callable[..., Tensor], ...]:
         )
         if min(size) < 1:
             raise RuntimeError(f"{name}: the output size {list(size)} is too small; use less padding than {padding}")
-        result = apply(TRANSPOSED, (batch, weight, bias), (form, size))
+        result = apply(TRANSPOSED, _operands(batch, weight, bias), (form, size))
         return result if input.ndim == rank + 2 else result.squeeze(0)
 
     convolve.__name__, transpose.__name__ = f"conv{rank}d", f"conv_transpose{rank}d"

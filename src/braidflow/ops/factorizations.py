@@ -14,6 +14,7 @@ from braidflow.core.op import Op, Rule
 from braidflow.ops import namespace, return_types
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import full_precision
 
 Gradients = Sequence[Tensor | None]
 
@@ -189,10 +190,12 @@ PINV = _record(
 )
 
 
+@full_precision
 def inv(A: Tensor) -> Tensor:
     return apply(INV, (A,))
 
 
+@full_precision
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """X such that AX = B, or XA = B. B may be a batch of vectors."""
     vectors = B.ndim == 1 or B.shape == A.shape[:-1]
@@ -223,10 +226,12 @@ def logdet(input: Tensor) -> Tensor:
     return size.masked_fill(sign < 0, math.nan)
 
 
+@full_precision
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     return _turned(apply(CHOLESKY, (_turned(A),))) if upper else apply(CHOLESKY, (A,))
 
 
+@full_precision
 def eigh(A: Tensor, UPLO: str = "L") -> return_types.linalg_eigh:
     if UPLO.upper() not in ("L", "U"):
         raise RuntimeError(f"linalg.eigh: Expected UPLO argument to be 'L' or 'U', but got {UPLO!r}")
@@ -237,6 +242,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     return eigh(A, UPLO).eigenvalues
 
 
+@full_precision
 def svd(A: Tensor, full_matrices: bool = True) -> return_types.linalg_svd:
     return return_types.linalg_svd(*apply(SVD, (A,), (bool(full_matrices),)))
 
@@ -245,6 +251,7 @@ def svdvals(A: Tensor) -> Tensor:
     return svd(A, False).S
 
 
+@full_precision
 def qr(A: Tensor, mode: str = "reduced") -> return_types.linalg_qr:
     if mode not in ("reduced", "complete", "r"):
         raise RuntimeError(f"linalg.qr: mode must be 'reduced', 'complete' or 'r', but got {mode!r}")
@@ -264,6 +271,7 @@ def pinv(A: Tensor, rcond: float | None = None, *, atol: float | None = None, rt
     return apply(PINV, (A, *_tolerances(A, atol, rtol if rcond is None else rcond)))
 
 
+@full_precision
 def matrix_rank(A: Tensor, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
     values, (atol, rtol) = svdvals(A.detach()), _tolerances(A, atol, rtol)
     return (values > (values[..., :1] * rtol).clamp(min=atol)).sum(-1)
@@ -275,5 +283,6 @@ def inverse(input: Tensor) -> Tensor:
 
 
 @public
+@full_precision
 def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     return pinv(input, rcond)

@@ -12,6 +12,7 @@ from braidflow.core import dtypes, shapes, strides
 from braidflow.core.interpolation import cubic_far, cubic_near
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, memory
+from braidflow.tensor.autocast import full_precision
 
 
 def _padded(coordinate: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
@@ -60,6 +61,7 @@ def _check_grid(input: Tensor, grid: Tensor, mode: str, padding_mode: str) -> No
 
 
 @functional
+@full_precision
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:

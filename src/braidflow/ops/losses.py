@@ -17,6 +17,7 @@ from braidflow.ops.families import elementwise, floating
 from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import full_precision
 
 
 def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -72,6 +73,7 @@ SQUARED_ERROR = elementwise(
 
 
 @functional
+@full_precision
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -86,6 +88,7 @@ def mse_loss(
 
 
 @functional
+@full_precision
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -105,6 +108,7 @@ def _huber(difference: Tensor, delta: float) -> Tensor:
 
 
 @functional
+@full_precision
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -121,6 +125,7 @@ def smooth_l1_loss(
 
 
 @functional
+@full_precision
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -163,6 +168,7 @@ def _check_binary(name: str, input: Tensor, target: Tensor, *weights: Tensor | N
 
 
 @functional
+@full_precision
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -180,6 +186,7 @@ def binary_cross_entropy(
 
 
 @functional
+@full_precision
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -202,6 +209,7 @@ def binary_cross_entropy_with_logits(
 
 
 @functional
+@full_precision
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -220,6 +228,7 @@ def kl_div(
 
 
 @functional
+@full_precision
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,

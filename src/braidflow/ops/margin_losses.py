@@ -10,6 +10,7 @@ from braidflow.ops.losses import chosen_reduction, reduced
 from braidflow.ops.norms import pairwise_distance
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor
+from braidflow.tensor.autocast import full_precision
 
 
 def _check_ranks(name: str, *tensors: Tensor) -> None:
@@ -20,6 +21,7 @@ def _check_ranks(name: str, *tensors: Tensor) -> None:
 
 
 @functional
+@full_precision
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -35,6 +37,7 @@ def margin_ranking_loss(
 
 
 @functional
+@full_precision
 def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
@@ -48,6 +51,7 @@ def hinge_embedding_loss(
 
 
 @functional
+@full_precision
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -69,6 +73,7 @@ def cosine_embedding_loss(
 
 
 @functional
+@full_precision
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -91,6 +96,7 @@ def multilabel_soft_margin_loss(
 
 
 @functional
+@full_precision
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -135,6 +141,7 @@ def triplet_margin_with_distance_loss(
 
 
 @functional
+@full_precision
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

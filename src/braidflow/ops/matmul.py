@@ -14,6 +14,8 @@ from braidflow.core.op import Op
 from braidflow.ops.labels import broadcast_labels, letters
 from braidflow.ops.registration import attach, functional, public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import call_in, lower_precision
+from braidflow.tensor.state import state
 
 
 def _check_types(name: str, first: TensorMeta, *others: TensorMeta | None) -> None:
@@ -100,6 +102,8 @@ def _require_ranks(name: str, *pairs: tuple[Tensor, int]) -> None:
 
 @public(out=True)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
+    if state.autocast is not None:
+        return call_in(state.autocast, matmul, input, other)
     if not input.ndim or not other.ndim:
         raise RuntimeError(
             f"matmul: both arguments must be at least 1-D, but they are {input.ndim}-D and {other.ndim}-D"
@@ -119,6 +123,9 @@ attach("__matmul__", lambda self, other: matmul(self, other) if isinstance(other
 
 @functional
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # As `lower_precision`, without the cost of a wrapper while autocast is off.
+    if state.autocast is not None:
+        return call_in(state.autocast, linear, input, weight, bias)
     if not input.ndim or weight.ndim not in (1, 2):
         raise RuntimeError(f"linear: cannot apply a weight of shape {list(weight.shape)} to shape {list(input.shape)}")
     if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
@@ -137,12 +144,14 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 
 @public(out=True)
+@lower_precision
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     _require_ranks("mm", (input, 2), (mat2, 2))
     return apply(MATMUL, (input, mat2))
 
 
 @public(out=True)
+@lower_precision
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     _require_ranks("bmm", (input, 3), (mat2, 3))
     if input.shape[0] != mat2.shape[0]:
@@ -202,6 +211,7 @@ def _blend(name: str, input: Tensor, product: Tensor, beta: float, alpha: float)
 
 
 @public(out=True, inplace=True)
+@lower_precision
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if beta == alpha == 1 and mat1.ndim == mat2.ndim == 2 and input.shape == mat2.shape[1:]:
         return apply(LINEAR, (mat1, mat2.t(), input))
@@ -214,5 +224,6 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: fl
 
 
 @public(out=True, inplace=True)
+@lower_precision
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _blend("baddbmm", input, bmm(batch1, batch2), beta, alpha)

@@ -20,6 +20,7 @@ from braidflow.ops.padding import pad
 from braidflow.ops.registration import method, public
 from braidflow.ops.reshaping import atleast_2d
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import full_precision
 
 
 def _infer(input: TensorMeta, diagonal: TensorMeta, upper: bool) -> TensorMeta:
@@ -88,6 +89,7 @@ def diagflat(input: Tensor, offset: int = 0) -> Tensor:
 
 
 @public
+@full_precision
 def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, but the shape is {list(input.shape)}")

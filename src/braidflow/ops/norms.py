@@ -30,6 +30,7 @@ from braidflow.ops.reductions import (
 )
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor
+from braidflow.tensor.autocast import full_precision
 
 
 def _squared(value: Value) -> State:
@@ -139,6 +140,7 @@ _COMPUTE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist
 
 
 @public(method=False)
+@full_precision
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _COMPUTE_MODES[0]) -> Tensor:
     """Distances (..., P, R) between the rows of (..., P, M) and those of (..., R, M)."""
     if compute_mode not in _COMPUTE_MODES:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from braidflow.core import shapes, strides
+from braidflow.core import dtypes, shapes, strides
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.op import Op
 from braidflow.core.shapes import Shape
@@ -15,6 +15,8 @@ from braidflow.ops.copying import check_representable
 from braidflow.ops.labels import letters
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import cast
+from braidflow.tensor.state import state
 
 # What goes before and after each dimension.
 Widths = Sequence[tuple[int, int]]
@@ -121,6 +123,9 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     value = value.item() if isinstance(value, Tensor) else value
     if mode != "constant":
         _check_mode(input, amounts, mode, value)
+        # PyTorch's float32 list has every replication, and reflections of one and two dimensions.
+        if state.autocast is not None and (mode == "replicate" or (mode == "reflect" and len(amounts) < 6)):
+            input = cast(input, dtypes.float32)
     elif value is not None:
         check_representable("pad", value, input.dtype)
     widths = [(0, 0)] * (input.ndim - len(amounts) // 2) + list(zip(amounts[::2], amounts[1::2]))[::-1]

@@ -20,6 +20,7 @@ from braidflow.ops import namespace
 from braidflow.ops.labels import reduction_labels
 from braidflow.ops.registration import method, public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import full_precision
 
 Dims = int | Sequence[int] | None
 F = TypeVar("F", bound=Callable[..., Any])
@@ -173,6 +174,7 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype
 
 @public(out=True)
 @numpy_keywords
+@full_precision
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
     return reduce(PROD, input, dim, keepdim, dtype)
 

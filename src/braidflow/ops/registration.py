@@ -10,6 +10,7 @@ from braidflow.core import dtypes
 from braidflow.core.meta import contiguous_layout
 from braidflow.ops import functional_namespace, namespace
 from braidflow.tensor import Tensor, memory
+from braidflow.tensor.autocast import call_in
 from braidflow.tensor.dispatch import is_recording
 from braidflow.tensor.methods import TensorMethods
 
@@ -95,9 +96,10 @@ def _check_cast(name: str, result: Tensor, destination: Tensor) -> None:
 def _with_out(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
-        result = function(*arguments, **keywords)
         if out is None:
-            return result
+            return function(*arguments, **keywords)
+        # A destination fixes the type, so this form and the in-place one are left alone by autocast.
+        result = call_in(None, function, *arguments, **keywords)
         pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
         for destination, value in pairs:
             _check_cast(function.__name__, value, destination)
@@ -115,7 +117,7 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         # The gradient may need the value that is about to be overwritten.
         source = self.clone() if is_recording(self, *arguments, *keywords.values()) else self
-        result = function(source, *(source if each is self else each for each in arguments), **keywords)
+        result = call_in(None, function, source, *(source if each is self else each for each in arguments), **keywords)
         _check_cast(name, result, self)
         if result.shape != self.shape:
             raise RuntimeError(

@@ -212,11 +212,13 @@ def _run(root: Root, inputs: Any, retain_graph: bool | None, create_graph: bool,
         raise RuntimeError("One of the differentiated Tensors does not require grad, or `inputs` is empty")
     enabled, state.grad_enabled = state.grad_enabled, create_graph
     partial, state.partial_backward = state.partial_backward, inputs is not None
+    # A gradient is computed in the types that its op ran in.
+    narrow, state.autocast = state.autocast, None
     try:
         with contextlib.nullcontext() if state.tracer is None else state.tracer.differentiating(root, stores):
             captured = _sweep(root, targets or None, create_graph if retain_graph is None else retain_graph, stores)
     finally:
-        state.grad_enabled, state.partial_backward = enabled, partial
+        state.grad_enabled, state.partial_backward, state.autocast = enabled, partial, narrow
     return [captured.get(target) for target in targets]
 
 

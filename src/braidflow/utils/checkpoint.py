@@ -12,8 +12,10 @@ from typing import Any
 
 from braidflow.autograd.function import Function
 from braidflow.autograd.graph import saved_tensors_hooks
+from braidflow.core.dtypes import dtype
 from braidflow.ops.generator import get_rng_state, set_rng_state
 from braidflow.tensor import Tensor, engine, history
+from braidflow.tensor.autocast import casting_to
 from braidflow.tensor.grad_mode import enable_grad
 from braidflow.tensor.saved import Saved
 from braidflow.tensor.state import state
@@ -28,9 +30,9 @@ class CheckpointError(RuntimeError):
 
 
 @contextlib.contextmanager
-def _second_run(random_state: Tensor | None) -> Iterator[None]:
-    """Records gradients and draws the first run's random numbers, without disturbing later draws."""
-    with enable_grad(), contextlib.ExitStack() as stack:
+def _second_run(random_state: Tensor | None, narrow: dtype | None) -> Iterator[None]:
+    """Records gradients, with the first run's autocast and random numbers, and without disturbing later draws."""
+    with enable_grad(), casting_to(narrow), contextlib.ExitStack() as stack:
         if random_state is not None:
             stack.callback(set_rng_state, get_rng_state())
             set_rng_state(random_state)
@@ -43,6 +45,7 @@ class CheckpointFunction(Function):
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
         ctx.function, ctx.random_state = function, get_rng_state() if preserve_rng_state else None
+        ctx.narrow = state.autocast
         ctx.others = [None if isinstance(each, Tensor) else each for each in arguments]
         ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in arguments])
         return function(*arguments)
@@ -57,7 +60,7 @@ class CheckpointFunction(Function):
         leaves = [
             each if each is None else each.detach().requires_grad_(each.requires_grad) for each in ctx.saved_tensors
         ]
-        with _second_run(ctx.random_state):
+        with _second_run(ctx.random_state, ctx.narrow):
             result = ctx.function(*[other if leaf is None else leaf for leaf, other in zip(leaves, ctx.others)])
         pairs = [pair for pair in zip(result if isinstance(result, tuple) else [result], grads) if _is_live(pair[0])]
         if not pairs:
@@ -97,6 +100,7 @@ class _Region:
         early_stop: bool,
     ) -> None:
         self.function, self.random_state, self.context, self.early_stop = function, random_state, context, early_stop
+        self.narrow = state.autocast
         # Through the hooks in force, so that an enclosing checkpoint drops these too.
         self.arguments = [
             (Saved(each, state.packing) if isinstance(each, Tensor) else each, history.edge_to(each))
@@ -137,7 +141,7 @@ class _Region:
 
         arguments = [each.load("checkpoint", edge) if type(each) is Saved else each for each, edge in self.arguments]
         hooks = saved_tensors_hooks(fill, lambda tensor: tensor)
-        with _second_run(self.random_state), self.context, hooks, contextlib.suppress(_Complete):
+        with _second_run(self.random_state, self.narrow), self.context, hooks, contextlib.suppress(_Complete):
             self.function(*arguments)
 
 

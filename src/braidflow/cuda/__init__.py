@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from braidflow.core.errors import OutOfMemoryError as OutOfMemoryError
+from braidflow.cuda import amp
 from braidflow.runtime import tracebacks
 
 

@@ -1,0 +1,89 @@
+"""Mixed precision, the first step of dispatch. A public function names its policy with one of these decorators.
+
+The casts are ordinary ops, so they are differentiated and traced. The function's body runs with autocast off.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from braidflow._native import Handle
+from braidflow.core import dtypes
+from braidflow.tensor.state import state
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ELIGIBLE = frozenset([dtypes.float32, dtypes.bfloat16, dtypes.float16])
+
+
+@contextlib.contextmanager
+def casting_to(dtype: dtypes.dtype | None) -> Iterator[None]:
+    """Autocast with this narrow type, or none."""
+    outer, state.autocast = state.autocast, dtype
+    try:
+        yield
+    finally:
+        state.autocast = outer
+
+
+def is_eligible(value: Any) -> bool:
+    """Whoever chose float64 meant it, and only the CPU's tensors are under the CPU's autocast."""
+    return isinstance(value, Handle) and value._layout.meta.dtype in _ELIGIBLE and not value.is_meta  # type: ignore[attr-defined]
+
+
+def cast(value: Any, dtype: dtypes.dtype) -> Any:
+    return value.to(dtype) if is_eligible(value) else value
+
+
+def call_in(dtype: dtypes.dtype | None, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls the function with autocast off and its eligible arguments as `dtype`. None leaves them as they are."""
+    outer, state.autocast = state.autocast, None
+    try:
+        if dtype is None:
+            return function(*arguments, **keywords)
+        return function(
+            *[cast(each, dtype) for each in arguments], **{name: cast(each, dtype) for name, each in keywords.items()}
+        )
+    finally:
+        state.autocast = outer
+
+
+def _policy(choose: Callable[..., dtypes.dtype | None]) -> Callable[[F], F]:
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if state.autocast is None:
+                return function(*arguments, **keywords)
+            return call_in(choose(*arguments, *keywords.values()), function, *arguments, **keywords)
+
+        return call
+
+    return decorate
+
+
+def _widest(*values: Any) -> dtypes.dtype | None:
+    found = [each.dtype for each in values if is_eligible(each)]
+    return functools.reduce(dtypes.promote_types, found) if found else None
+
+
+def lower_precision(function: F) -> F:
+    """Runs in the narrow type."""
+    return _policy(lambda *values: state.autocast)(function)
+
+
+def full_precision(function: F) -> F:
+    """Runs in float32."""
+    return _policy(lambda *values: dtypes.float32)(function)
+
+
+def widest_precision(function: F) -> F:
+    """Runs in the widest type among its arguments."""
+    return _policy(_widest)(function)
+
+
+def own_precision(function: F) -> F:
+    """Runs in its arguments' types, although it is made of functions that autocast would change."""
+    return _policy(lambda *values: None)(function)
