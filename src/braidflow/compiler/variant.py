@@ -59,7 +59,7 @@ class Variant:
             return []
         self.seeds = {position: Value(logical(preserved_layout(each._layout))) for position, each in roots.items()}
         seeds = [tracer.tensor(value) for value in self.seeds.values()]
-        before = tracer.contents()
+        before, tracer.backward = tracer.contents(), True
         try:
             gradients = engine.grad([*roots.values()], [made for made, _ in wanted], seeds, allow_unused=True)
         except Exception as error:

@@ -32,14 +32,6 @@ class Lowered(NamedTuple):
     outputs: list[Buffer]
 
 
-def _may_fail(node: Node) -> bool:
-    """Only indices are checked at run time, and ops without a kernel may raise anything."""
-    if node.op is FUSED or node.op is WINDOW or node.op is OVERWRITE or node.op.reducer:
-        return False
-    integers = any(not each.meta.dtype.is_floating_point and not each.meta.is_number for each in node.operands)
-    return integers or not (node.op.name in SCHEDULES or node.op.expression)
-
-
 def _pointwise_inputs(node: Node) -> Sequence[int]:
     """The inputs whose every element is read before the outputs' elements at its position are written."""
     if node.op is FUSED:
@@ -49,16 +41,16 @@ def _pointwise_inputs(node: Node) -> Sequence[int]:
 
 
 class _Lowering:
-    def __init__(self, computation: Computation) -> None:
-        self.computation = computation
+    def __init__(self, computation: Computation, last_check: int, programs: dict[Any, Program | None]) -> None:
+        """State stays as it was until the node at `last_check`, the last that may fail, has run."""
+        self.computation, self.last_check, self.programs = computation, last_check, programs
+        # The positions of the nodes that may fail, and of those that write state in place.
+        self.checks, self.writes = [-1], [len(computation.nodes)]
         self.tasks: list[Task] = []
         self.places: dict[Value, Place] = {}
-        self.programs: dict[tuple[Any, ...], Program | None] = {}
         self.last_use: dict[Value, float] = dict.fromkeys(computation.results, math.inf)
         # The input that a value, or a later change of it, is stored in.
         self.destined = {new: old for old, new in computation.updates.items()}
-        # State stays as it was until every index has been checked.
-        self.last_check = -1
         for position, node in reversed(list(enumerate(computation.nodes))):
             until = self.last_use.get(node.outputs[0], position) if node.op is WINDOW else position
             for value in node.operands:
@@ -66,8 +58,6 @@ class _Lowering:
             for index, new in zip(reversed(node.updated), reversed(node.outputs)):
                 if new in self.destined:
                     self.destined.setdefault(node.inputs[index], self.destined[new])
-            if self.last_check < 0 and _may_fail(node):
-                self.last_check = position
         self.position, self.node = 0, Node(COPY, (), (), ())
 
     def place(self, value: Value) -> Place:
@@ -105,7 +95,10 @@ class _Lowering:
         if buffer.source is None:
             return place.is_dense
         is_home = self.destined.get(new) is buffer.source and place == self.places[buffer.source]
-        return is_home and self.position >= self.last_check
+        if not is_home or self.position < self.last_check:
+            return False
+        self.writes.append(self.position)
+        return True
 
     def writable(self, operands: Sequence[Any], index: int, new: Value, buffers: dict[Buffer, int]) -> Place:
         place = operands[index]
@@ -126,6 +119,8 @@ class _Lowering:
             operands[index] = self.writable(operands, index, new, buffers)
             self.assign(new, operands[index])
         program = self.program(node.op, operands, node.attributes, [each.layout for each in fresh])
+        if program is None or any(kernel.failure[0] for kernel, *_ in program.launches):
+            self.checks.append(self.position)
         if program is None:
             operands = [self.as_tensor(each) if type(each) is Place else each for each in operands]
         for value, layout in zip(fresh, program.output_layouts if program else [each.layout for each in fresh]):
@@ -197,8 +192,12 @@ class _Lowering:
 
 
 def lower(computation: Computation) -> Lowered:
-    lowering = _Lowering(computation)
-    for lowering.position, lowering.node in enumerate(computation.nodes):
-        lowering.lower(lowering.node)
-    outputs = lowering.finish()
-    return Lowered(lowering.tasks, outputs)
+    """Only its kernels tell whether a node may fail. If one does after state was written, a second try knows."""
+    last_check, programs = -1, dict[Any, Program | None]()
+    while True:
+        lowering = _Lowering(computation, last_check, programs)
+        for lowering.position, lowering.node in enumerate(computation.nodes):
+            lowering.lower(lowering.node)
+        last_check = max(lowering.checks)
+        if last_check <= min(lowering.writes):
+            return Lowered(lowering.tasks, lowering.finish())

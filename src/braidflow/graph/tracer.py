@@ -89,6 +89,7 @@ class Tracer:
         self._windows: dict[tuple[Value, Frame], Value] = {}
         self._overwritten: set[Value | None] = set()
         self._depth = self._module_depth = 0
+        self._sees_strides = False
 
     def refuse(self, action: str, remedy: str) -> NoReturn:
         self.failure = TraceError(
@@ -112,7 +113,7 @@ class Tracer:
     def capture(self, tensor: Tensor, layout: Layout, name: str = "") -> tuple[Tensor, Tensor, Value]:
         """Makes an input of the tensor, which the plan will expect in this layout."""
         value = Value(layout, name=name)
-        place = (id(tensor._storage), tensor._offset, tensor._layout)
+        place = _place(tensor)
         if place in self._memories:
             made = memory.alias(self._memories[place])
         else:
@@ -142,9 +143,23 @@ class Tracer:
         return self.stand_in(source)
 
     def rearrange(self, tensor: Tensor, order: Sequence[int]) -> None:
-        if type(tensor._storage) is not Memory and id(tensor) not in self.captured:
-            with traced_by(None):
-                layouts.rearrange(tensor, order)
+        """Nodes know only logical strides, so an input may move even after they have read it."""
+        if type(tensor._storage) is Memory:
+            return
+        before = _place(tensor)
+        with traced_by(None):
+            layouts.rearrange(tensor, order)
+        if id(tensor) in self.captured and before in self._memories:
+            self._memories[_place(tensor)] = self._memories.pop(before)
+            self.captured[id(tensor)][2].layout = tensor._layout
+
+    def viewing_memory(self, tensor: Tensor, is_absolute: bool, span: int) -> None:
+        """Before `as_strided`. Of an outside tensor's memory, a graph gets only the elements."""
+        tensor, self._sees_strides = self.stand_in(tensor), True
+        storage = tensor._storage
+        if any(storage is made._storage for _, made, _ in self.captured.values()):
+            if is_absolute or not _is_dense(storage.whole) or tensor._offset + span > storage.whole.span:
+                self.refuse("calls as_strided on the memory around an outside tensor", "clone() the tensor first")
 
     def read(self, tensor: Tensor, write: bool) -> np.ndarray:
         """Only what follows from constants alone has values yet."""
@@ -207,7 +222,7 @@ class Tracer:
     def _store(self, destination: Tensor, source: Any) -> None:
         storage, layout, offset = destination._storage, destination._layout, destination._offset * destination.itemsize
         size = layout.meta.numel * destination.itemsize
-        if not size:
+        if not size and storage.nbytes:
             return
         self._overwritten.add(storage.value)
         if offset or size != storage.nbytes or not all(map(_is_dense, (layout, storage.whole))):
@@ -227,15 +242,23 @@ class Tracer:
         self.nodes.append(Node(op, tuple(inputs), attributes, outputs, _native.call_site(), self.backward, self.region))
         return outputs
 
-    def _infer(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Layout]:
+    def _infer(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Layout] | None:
         key = launch_key(inputs, attributes)
         if (op, key) not in self._inferred:
             self._inferred[op, key] = execution.infer(op, execution.describe(op, key, inputs), attributes)
-        results = self._inferred[op, key]
-        if results is None:
+        return self._inferred[op, key]
+
+    def _run_now(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> Any:
+        """For an op whose result's shape depends on the data, which must then be constant."""
+        values = [self.value(each) for each in inputs]
+        known = [constants.evaluate(self.nodes, each) if type(each) is Value else each for each in values]
+        if any(real is None and value is not None for real, value in zip(known, values)):
             remedy = "keep the shape fixed with where() or a mask, or do this outside"
             self.refuse(f"calls {op.name}, whose result's shape depends on the data,", remedy)
-        return results
+        with traced_by(None):
+            made = execution.execute(op, tuple(known), attributes)
+            results = [each.clone() for each in (made if type(made) is tuple else [made])]
+        return execution.unpacked([self.tensor(Value(each._layout, each)) for each in results])
 
     def record(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> Any:
         """None for views and meta tensors, which need no node."""
@@ -244,6 +267,8 @@ class Tracer:
         inputs = self.stand_ins(inputs)
         attributes = tuple([logical(each) if isinstance(each, Layout) else each for each in attributes])
         results = self._infer(op, inputs, attributes)
+        if results is None:
+            return self._run_now(op, inputs, attributes)
         if any(layout.meta.device is META for layout in results):
             return None
         if op.decomposition is not None and not (op.name in SCHEDULES or op.expression or op.reducer):
@@ -262,6 +287,7 @@ class Tracer:
             [logical(preserved_layout(each)) if isinstance(each, Layout) else each for each in attributes]
         )
         results = self._infer(op, inputs, attributes)
+        assert results is not None
         execution.check_destination(op, results[0].meta, destination._layout)
         if op is COPY or op is ASSIGN:
             return self._store(destination, self.value(inputs[-1]))
@@ -304,12 +330,12 @@ class Tracer:
         return {key: made._storage.value for key, (_, made, _) in self.captured.items()}
 
     def writes_inputs(self, inputs: Sequence[Value]) -> bool:
-        """Whether the code wrote to one of these, or to a copy of one that other strides might have made a view."""
+        """Whether their strides matter: the code saw them, or wrote to one, or to a copy that could be a view."""
         near = set(inputs)
         for node in self.nodes:
             if node.op in (WINDOW, COPY) and not near.isdisjoint(node.operands):
                 near.update(node.outputs)
-        return not near.isdisjoint(self._overwritten)
+        return self._sees_strides or not near.isdisjoint(self._overwritten)
 
     def computation(self, tensors: Sequence[Value], outputs: Sequence[Value]) -> Computation:
         """Its inputs are these tensors, then each generator's keys."""
@@ -320,6 +346,10 @@ class Tracer:
         return Computation(
             [*tensors, *(key.value for keys in self.draws.values() for key in keys)], self.nodes, outputs, updates
         )
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return id(tensor._storage), tensor._offset, tensor._layout
 
 
 def _is_dense(layout: Layout) -> bool:

@@ -13,6 +13,7 @@ from braidflow.kernel.math import maximum
 from braidflow.kernel.transcendental import log, log1p
 from braidflow.ops import functional_namespace as F
 from braidflow.ops import namespace
+from braidflow.ops.checks import checked
 from braidflow.ops.families import elementwise, floating
 from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional
@@ -253,8 +254,7 @@ def gaussian_nll_loss(
 ) -> Tensor:
     """`var` has the input's shape, or lacks its last dimension, or has size one in a single dimension."""
     variance = var if isinstance(var, Tensor) else namespace.full_like(input, var)
-    if not variance.is_meta and (variance < 0).any().item():
-        raise ValueError("gaussian_nll_loss: var has negative entry/entries")
+    variance = checked(variance, ~(variance < 0), "gaussian_nll_loss: var has negative entry/entries", ValueError)
     if variance.shape == input.shape[:-1] != input.shape:
         variance = variance.unsqueeze(-1)
     if variance.ndim != input.ndim or [own for own, size in zip(variance.shape, input.shape) if own != size] not in (

@@ -16,13 +16,14 @@ from braidflow.core.op import Op
 from braidflow.core.strides import memory_format as MemoryFormat
 from braidflow.kernel import Value
 from braidflow.kernel import random as distributions
+from braidflow.ops.checks import within
 from braidflow.ops.copying import layout_like
 from braidflow.ops.creation import new_layout
 from braidflow.ops.families import floating
 from braidflow.ops.generator import Generator, as_int64, next_key
 from braidflow.ops.registration import method, prepare_out, public
 from braidflow.ops.sparsity import check_strided
-from braidflow.tensor import Tensor, apply, apply_into, memory
+from braidflow.tensor import Tensor, apply, apply_into
 
 Distribution = Callable[..., Value]
 
@@ -57,19 +58,6 @@ def _fill(self: Tensor, generator: Generator | None, distribution: Distribution,
     return apply_into(RANDOM, self, (*next_key(generator, self.device), *parameters), (distribution, self._layout))
 
 
-def check_values(values: Tensor | float, low: float, high: float, message: str) -> None:
-    """Refuses NaN, and values outside [low, high]. It waits for a tensor's data."""
-    if isinstance(values, Tensor):
-        if values.is_meta:
-            return
-        array = memory.array_view(values)
-        valid = bool(((array >= low) & (array <= high)).all())
-    else:
-        valid = low <= values <= high
-    if not valid:
-        raise RuntimeError(message + ("" if isinstance(values, Tensor) else f", but got {values}"))
-
-
 @functools.lru_cache(maxsize=256)
 def uniform_parameters(low: float, high: float, element: dtypes.dtype) -> tuple[float, float, float]:
     floating("uniform_", element)
@@ -82,8 +70,7 @@ def uniform_parameters(low: float, high: float, element: dtypes.dtype) -> tuple[
 
 
 def _normal_parameters(mean: float, std: float) -> tuple[float, float]:
-    check_values(std, 0, math.inf, "normal expects std >= 0.0")
-    return float(mean), float(std)
+    return float(mean), float(within(std, 0, math.inf, "normal expects std >= 0.0"))
 
 
 def _integer_parameters(name: str, low: int, high: int | None, element: dtypes.dtype) -> tuple[int, int]:
@@ -223,7 +210,7 @@ def normal(
     tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
     if not tensors or dtype is not None or device is not None or requires_grad:
         raise TypeError("normal() takes numbers with a size and tensor options, or a tensor as mean or std alone")
-    check_values(std, 0, math.inf, "normal expects all elements of std >= 0.0")
+    std = within(std, 0, math.inf, "normal expects all elements of std >= 0.0")
     shape = shapes.broadcast("normal", *(each.shape for each in tensors))
     return draw(new_layout(shape, tensors[0].dtype, tensors[0].device), generator, distributions.normal, mean, std)
 
@@ -231,8 +218,7 @@ def normal(
 def _checked_chance(p: Tensor | float) -> Tensor | float:
     if isinstance(p, Tensor):
         floating("bernoulli", p.dtype)
-    check_values(p, 0, 1, "bernoulli expects p to be in [0, 1]")
-    return p
+    return within(p, 0, 1, "bernoulli expects p to be in [0, 1]")
 
 
 @public(out=True)

@@ -11,9 +11,10 @@ import numpy as np
 from braidflow.core import dtypes
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
+from braidflow.ops.checks import within
 from braidflow.ops.families import floating
 from braidflow.ops.generator import Generator, next_key
-from braidflow.ops.random import check_values, rand, randint
+from braidflow.ops.random import rand, randint
 from braidflow.ops.registration import public
 from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply
@@ -119,5 +120,5 @@ POISSON = Op(
 
 @public(method=False)
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
-    check_values(input, 0, math.inf, "poisson: invalid Poisson rate, expected rate to be non-negative")
+    input = within(input, 0, math.inf, "poisson: invalid Poisson rate, expected rate to be non-negative")
     return apply(POISSON, (input, *next_key(generator, input.device)))

@@ -14,6 +14,7 @@ from braidflow.core.meta import TensorMeta, preserved_layout
 from braidflow.core.op import Op
 from braidflow.core.shapes import Shape
 from braidflow.ops import namespace, return_types
+from braidflow.ops.checks import within
 from braidflow.ops.extremes import shared_gradient
 from braidflow.ops.reductions import numpy_keywords, reduce, reduced_shape, reduction
 from braidflow.ops.registration import public
@@ -208,9 +209,10 @@ def _fractions(name: str, input: Tensor, q: Tensor | float) -> Tensor:
     fractions = q if isinstance(q, Tensor) else namespace.tensor(q, dtype=input.dtype)
     if fractions.ndim > 1 or fractions.dtype is not input.dtype:
         raise RuntimeError(f"{name}(): q must be a scalar or a vector of {input.dtype}, not {fractions._layout.meta}")
-    if not fractions.is_meta and not ((fractions >= 0) & (fractions <= 1)).all().item():
-        raise RuntimeError(f"{name}(): q must be in the range [0, 1], but got {fractions.tolist()}")
-    return fractions.to(input.device)
+    message = f"{name}(): q must be in the range [0, 1]"
+    if not isinstance(q, Tensor) and not fractions.ndim:
+        within(q, 0, 1, message)
+    return within(fractions, 0, 1, message).to(input.device)
 
 
 def _publish_quantile(name: str, skips_nan: bool) -> None:

@@ -18,6 +18,7 @@ from braidflow.ops.registration import export, functional, method, public
 from braidflow.ops.selection import summed
 from braidflow.ops.views import Geometry, view_op
 from braidflow.tensor import Tensor, apply, layouts
+from braidflow.tensor.state import state
 
 
 def _may_overlap(shape: Sequence[int], steps: Shape) -> bool:
@@ -69,6 +70,8 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
     described = f"sizes {list(size)}, strides {list(stride)} and storage offset {offset}"
     if len(size) != len(stride) or not all(0 <= each < 2**63 for each in (*size, *stride, offset)):
         raise RuntimeError(f"as_strided: expected a stride for each size, and nothing negative, but got {described}")
+    if state.tracer is not None:
+        state.tracer.viewing_memory(input, storage_offset is not None, strides.span(size, stride))
     layouts.restore(input)
     span, storage = strides.span(size, stride), input._storage
     if span and storage is not None and (offset + span) * input.itemsize > storage.nbytes:

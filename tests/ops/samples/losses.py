@@ -1,3 +1,4 @@
+import braidflow as flow
 from tests.ops.table import FLOATS, Input, sample
 
 WIDE = ("float32", "float64")
@@ -18,7 +19,7 @@ def signs(*shape):
 
 def read(result):
     """Raises a kernel's error at once, so that none is left over for another test."""
-    if not result.is_meta:
+    if not result.is_meta and not flow.compiler.is_compiling():
         result.tolist()
     return result
 

@@ -6,6 +6,7 @@ the first such reader closes it. One walk over the nodes decides everything.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,11 @@ from braidflow.backends.cpu.elementwise import identity
 from braidflow.backends.cpu.program import SCHEDULES
 from braidflow.core import dtypes, strides
 from braidflow.core.dtypes import dtype
+from braidflow.core.op import Op
 from braidflow.graph.ir import FUSED, Computation, Node, Value, meta_of
+from braidflow.kernel import Builder
 from braidflow.kernel.formula import Fold, Formula, Fusion, Head, Step
+from braidflow.kernel.targets.processor import current_target
 
 # Each product's dimension of columns: an epilogue can sum over all the others.
 _PRODUCTS = {"convolution": 1, "transposed_convolution": 1, "linear": -1, "matmul": -1}
@@ -24,9 +28,25 @@ _COPIES = ("copy", "zeros", "ones", "full")
 _MOST_NODES = 24
 
 
+def _checks(op: Op, metas: Sequence[Any], attributes: tuple[Any, ...]) -> bool:
+    """An op that checks its values keeps a kernel of its own, so that its error has its name and line."""
+    read_as = op.operand_types(*metas, *attributes) if op.operand_types else [None] * len(metas)
+    return _can_fail(op, tuple([kind or meta.dtype for kind, meta in zip(read_as, metas)]), attributes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _can_fail(op: Op, types: tuple[dtype, ...], attributes: tuple[Any, ...]) -> bool:
+    assert op.expression is not None
+    trial = Builder("trial", current_target())
+    op.expression(*(trial.constant(0, dtypes.arithmetic_type(kind), trial.lanes) for kind in types), *attributes)
+    return bool(trial.function.failure[0])
+
+
 def is_pointwise(node: Node) -> bool:
     if node.op.name not in _COPIES:
-        return node.op.expression is not None and node.op.name not in SCHEDULES
+        if node.op.expression is None or node.op.name in SCHEDULES:
+            return False
+        return not _checks(node.op, tuple(map(meta_of, node.inputs)), node.attributes)
     # A copy into another order has a kernel of its own.
     result, shape = node.outputs[0].layout, node.outputs[0].meta.shape
     order = strides.for_elementwise(shape, [(each.meta.shape, each.layout.strides) for each in node.operands])
