@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-def resnet50(library):
-    """With torchvision's key names."""
+def resnet50(library, depth=1):
+    """With torchvision's key names. It has `depth` times the usual number of blocks."""
     nn = library.nn
 
     class Bottleneck(nn.Module):
@@ -34,7 +34,8 @@ def resnet50(library):
     model.relu, model.maxpool = nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
     inputs = 64
     for number, (width, count, stride) in enumerate([(64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)], 1):
-        blocks = [Bottleneck(inputs, width, stride), *(Bottleneck(4 * width, width, 1) for _ in range(count - 1))]
+        blocks = [Bottleneck(inputs, width, stride)]
+        blocks += [Bottleneck(4 * width, width, 1) for _ in range(count * depth - 1)]
         model.add_module(f"layer{number}", nn.Sequential(*blocks))
         inputs = 4 * width
     model.avgpool, model.flatten, model.fc = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000)

@@ -49,14 +49,14 @@ def test_steps_follow_eager(compiler, network, optimizer):
 
 
 def test_twenty_steps_of_resnet50_follow_eager():
-    """In float64, since so small a batch makes float32's rounding grow chaotically."""
+    """With the default initialisation so small a batch is chaotic: one rounding error changes the 16th loss by 4%."""
     flow.manual_seed(0)
-    model = flow.models.resnet50(num_classes=10).double()
+    model = flow.models.resnet50(num_classes=10, zero_init_residual=True).double()
     twin = copy.deepcopy(model)
-    own, other = (flow.optim.SGD(each.parameters(), 1e-5, momentum=0.9) for each in (model, twin))
+    own, other = (flow.optim.SGD(each.parameters(), 1e-3, momentum=0.9) for each in (model, twin))
     graph = Trainer(model, own)
     inputs, labels = flow.randn(4, 3, 40, 40, dtype=flow.float64), flow.arange(4)
     losses = [(graph(inputs, labels).item(), eager_step(twin, other, inputs, labels).item()) for _ in range(20)]
     compiled, eager = zip(*losses)
-    assert compiled == pytest.approx(eager, rel=1e-6)
+    assert compiled == pytest.approx(eager, rel=1e-9)
     assert compiled[-1] < compiled[0] / 2

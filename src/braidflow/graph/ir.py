@@ -135,4 +135,9 @@ def _lines(computation: Computation) -> Iterator[str]:
 def _attribute(name: str, value: Any) -> str:
     if isinstance(value, Layout) or name == "constants":
         return ""
-    return repr(value) if isinstance(value, Frame) else f"{name}={getattr(value, '__name__', value)}"
+    if isinstance(value, Frame):
+        return repr(value)
+    if hasattr(value, "_fields"):
+        fields = [item for item in value._asdict().items() if value._field_defaults.get(item[0], ...) != item[1]]
+        return ", ".join(filter(None, (_attribute(*item) for item in fields)))
+    return f"{name}={getattr(value, '__name__', value)}"

@@ -1,0 +1,53 @@
+"""Times compiling the ResNet-50 step, how that grows with the op count, and a graph's input check."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+
+from networks import resnet50
+from trainer import graph_step
+
+import braidflow as flow
+from braidflow.graph.python.arguments import flatten
+
+
+def compile_seconds(depth, batch):
+    """The first call returns once the step is compiled and queued."""
+    model = resnet50(flow, depth)
+    step = graph_step(flow, model, flow.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), False)
+    images, labels = flow.randn(batch, 3, 224, 224), flow.arange(batch)
+    flow.synchronize()
+    start = time.perf_counter()
+    step(images, labels)
+    return time.perf_counter() - start
+
+
+def in_new_process(cache, depth, batch):
+    command = [sys.executable, __file__, str(depth), str(batch)]
+    return float(subprocess.check_output(command, env=os.environ | {"BRAIDFLOW_CACHE_DIR": cache}))
+
+
+def check_microseconds(count):
+    """What a call does to compare its inputs with the first call's."""
+    tensors = [flow.ones(index + 1, 3) for index in range(count)]
+    expected = flatten(tensors, {})[1]
+    return min(timeit.repeat(lambda: flatten(tensors, {})[1] != expected, number=10_000, repeat=7)) * 100
+
+
+def main():
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *warm = (in_new_process(cache, 1, 16) for _ in range(4))
+        print(f"ResNet-50, batch 16: {cold:.2f} s from an empty cache, {statistics.median(warm):.2f} s from a warm one")
+        for depth in (1, 2, 5, 10):
+            seconds = min(in_new_process(cache, depth, 1) for _ in range(3))
+            print(f"{depth:2} times the blocks, batch 1: {seconds:.2f} s, or {seconds / depth:.2f} s for each 16 blocks")
+    for count in (1, 2, 16):
+        print(f"Checking {count} inputs: {check_microseconds(count) / count:.2f} us a tensor")
+
+
+if __name__ == "__main__":
+    print(compile_seconds(*map(int, sys.argv[1:]))) if sys.argv[1:] else main()
