@@ -46,7 +46,7 @@ class _Settings(threading.local):
         self.caches = True
         self.nesting = 0
         # What each open `autocast` will restore. They are here so that threads can share a decorated function.
-        self.outer: list[tuple[bool, dtypes.dtype, bool]] = []
+        self.outer: list[tuple[Any, ...]] = []
 
 
 _settings = _Settings()
@@ -158,20 +158,17 @@ class autocast:
         self._enabled = enabled
         self._cache_enabled = _settings.caches if cache_enabled is None else cache_enabled
 
-    def _set(self, enabled: bool, dtype: dtypes.dtype, caches: bool) -> None:
-        set_autocast_dtype(self.device, dtype)
-        set_autocast_enabled(self.device, enabled)
-        set_autocast_cache_enabled(caches)
-
     def __enter__(self) -> autocast:
-        _settings.outer.append((is_autocast_enabled(self.device), get_autocast_dtype(self.device), _settings.caches))
-        self._set(self._enabled, self.fast_dtype, self._cache_enabled)
+        _settings.outer.append((state.autocast, dict(_settings.types), dict(_settings.enabled), _settings.caches))
+        set_autocast_dtype(self.device, self.fast_dtype)
+        set_autocast_enabled(self.device, self._enabled)
+        set_autocast_cache_enabled(self._cache_enabled)
         autocast_increment_nesting()
         return self
 
     def __exit__(self, *exception: object) -> None:
         autocast_decrement_nesting()
-        self._set(*_settings.outer.pop())
+        state.autocast, _settings.types, _settings.enabled, _settings.caches = _settings.outer.pop()
 
     def __call__(self, func: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(func):

@@ -16,7 +16,7 @@ from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
 from braidflow.tensor.state import state, traced_by
 
-_LARGEST = 3.4028234663852886e38
+_SMALLEST, _LARGEST = 2.0**-126, 3.4028234663852886e38
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 
 
@@ -184,7 +184,8 @@ class GradScaler(_Scaler):
             return
         self._growth_tracker = 0 if found_infinite else self._growth_tracker + 1
         if found_infinite:
-            self._scale.fill_(self.get_scale() * self._backoff_factor)
+            # A scale of zero could never grow again.
+            self._scale.fill_(max(self.get_scale() * self._backoff_factor, _SMALLEST))
         elif self._growth_tracker >= self._growth_interval:
             self._growth_tracker, grown = 0, self.get_scale() * self._growth_factor
             if grown <= _LARGEST:

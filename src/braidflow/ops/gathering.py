@@ -15,6 +15,7 @@ from braidflow.ops.creation import empty_like
 from braidflow.ops.registration import attach, public
 from braidflow.ops.selection import GATHER, INDEX_SELECT, read, reduced, written
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import widest_precision
 
 
 def _require_tensors(name: str, **arguments: Any) -> None:
@@ -45,7 +46,7 @@ def _publish_writer(name: str, function: Callable[..., Tensor]) -> None:
         return self
 
     fresh.__name__, in_place.__name__ = name, name + "_"
-    public(out=True)(fresh)
+    public(out=True)(widest_precision(fresh) if name == "index_copy" else fresh)
     attach(name + "_", in_place)
 
 

@@ -12,7 +12,7 @@ from braidflow.core import dtypes, shapes, strides
 from braidflow.core.interpolation import cubic_far, cubic_near
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, memory
-from braidflow.tensor.autocast import full_precision
+from braidflow.tensor.autocast import full_precision, lower_precision
 
 
 def _padded(coordinate: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
@@ -90,6 +90,7 @@ def grid_sample(
 
 
 @functional
+@lower_precision
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     shape = shapes.integers(size)
     rank = len(shape) - 2

@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 
-from braidflow.core import shapes
+from braidflow.core import dtypes, shapes
 from braidflow.kernel import Value
 from braidflow.kernel.math import maximum
 from braidflow.kernel.transcendental import log, log1p
@@ -18,7 +18,8 @@ from braidflow.ops.families import elementwise, floating
 from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply
-from braidflow.tensor.autocast import full_precision
+from braidflow.tensor.autocast import cast, full_precision
+from braidflow.tensor.state import state
 
 
 def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -49,6 +50,13 @@ def _warn_of_broadcast(name: str, input: Tensor, target: Tensor) -> None:
         warnings.warn(f"{_shape_mismatch(name, input, target)}; they broadcast, which is seldom meant", stacklevel=3)
 
 
+def _autocast_unless_weighted(input: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+    """In PyTorch the weighted forms are plain arithmetic, which keeps its operands' types."""
+    if state.autocast is None or weight is not None:
+        return input, target
+    return cast(input, dtypes.float32), cast(target, dtypes.float32)
+
+
 def _weighted(name: str, losses: Tensor, input: Tensor, weight: Tensor | None) -> Tensor:
     if weight is not None and weight.shape != input.shape:
         raise ValueError(f"{name}: weight must have the input's size {list(input.shape)}, not {list(weight.shape)}")
@@ -74,7 +82,6 @@ SQUARED_ERROR = elementwise(
 
 
 @functional
-@full_precision
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -84,12 +91,12 @@ def mse_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     _warn_of_broadcast("mse_loss", input, target)
+    input, target = _autocast_unless_weighted(input, target, weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return _weighted_mean("mse_loss", apply(SQUARED_ERROR, (input, target)), input, weight, reduction)
 
 
 @functional
-@full_precision
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -99,6 +106,7 @@ def l1_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     _warn_of_broadcast("l1_loss", input, target)
+    input, target = _autocast_unless_weighted(input, target, weight)
     reduction = chosen_reduction(size_average, reduce, reduction)
     return _weighted_mean("l1_loss", (input - target).abs(), input, weight, reduction)
 

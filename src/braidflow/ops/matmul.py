@@ -14,7 +14,7 @@ from braidflow.core.op import Op
 from braidflow.ops.labels import broadcast_labels, letters
 from braidflow.ops.registration import attach, functional, public
 from braidflow.tensor import Tensor, apply
-from braidflow.tensor.autocast import call_in, lower_precision
+from braidflow.tensor.autocast import call_in, lower_precision, own_precision
 from braidflow.tensor.state import state
 
 
@@ -135,6 +135,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @functional
+@own_precision
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     _require_ranks("bilinear", (weight, 3))
     if input1.shape[:-1] != input2.shape[:-1] or (input1.shape[-1], input2.shape[-1]) != weight.shape[1:]:
@@ -160,6 +161,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 @public(out=True)
+@own_precision
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     _require_ranks("mv", (input, 2), (vec, 1))
     return matmul(input, vec)
@@ -219,6 +221,7 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
 
 
 @public(out=True, inplace=True)
+@own_precision
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _blend("addmv", input, mv(mat, vec), beta, alpha)
 

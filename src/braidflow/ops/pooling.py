@@ -210,13 +210,10 @@ def _max_unpool(
     return result.flatten(-rank).scatter(-1, indices.flatten(-rank), input.flatten(-rank)).view(result.shape)
 
 
-# PyTorch's autocast runs these in float32.
-_IN_FLOAT32 = {"max_pool3d", "avg_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "max_unpool2d", "max_unpool3d"}
-
 for _function in (_max_pool, _avg_pool, adaptive_avg_pool, _adaptive_max_pool, _lp_pool, _max_unpool):
     for _rank in (1, 2, 3):
         _bound: Any = functools.partial(_function, _rank)
         _bound.__name__ = _bound.__qualname__ = f"{_function.__name__.lstrip('_')}{_rank}d"
-        export(
-            _bound.__name__, full_precision(_bound) if _bound.__name__ in _IN_FLOAT32 else _bound, functional_namespace
-        )
+        if _rank == 3 or _function is _max_unpool:
+            _bound = full_precision(_bound)
+        export(_bound.__name__, _bound, functional_namespace)

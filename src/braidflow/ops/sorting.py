@@ -19,6 +19,7 @@ from braidflow.ops.extremes import shared_gradient
 from braidflow.ops.reductions import numpy_keywords, reduce, reduced_shape, reduction
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import full_precision
 
 
 def comparable(values: np.ndarray) -> np.ndarray:
@@ -216,6 +217,7 @@ def _fractions(name: str, input: Tensor, q: Tensor | float) -> Tensor:
 
 
 def _publish_quantile(name: str, skips_nan: bool) -> None:
+    @full_precision
     def function(
         input: Tensor,
         q: Tensor | float,
