@@ -86,6 +86,7 @@ def emulated_ops(monkeypatch, tmp_path):
         "convolution-stem",
         "convolution-depthwise",
         "convolution-batch_norm",
+        "attention-attention_bool_mask",
     ],
 )
 def test_gradients(name, emulated_ops):

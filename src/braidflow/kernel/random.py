@@ -16,6 +16,8 @@ from braidflow.kernel.values import Value
 
 Words = Sequence[Value]
 
+WORDS = 4
+
 _LOW = 0xFFFFFFFF
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -85,6 +87,10 @@ def geometric(words: Words, element: dtype, log_failure: Value) -> Value:
 
 def bernoulli(words: Words, element: dtype, chance: Value) -> Value:
     return _from_zero(words, dtypes.float64) < chance.cast(dtypes.float64)
+
+
+def dropout_factor(word: Value, threshold: Value, boost: Value) -> Value:
+    return math.select(word < threshold.cast(word.dtype), 0, boost)
 
 
 def _upper_product(first: Value, second: Value) -> Value:

@@ -88,6 +88,11 @@ def exp(x: Value) -> Value:
     return fma(excess, first, first) * second
 
 
+def softmax_exp(x: Value) -> Value:
+    """A cheaper `exp` of x <= 0, for a weight beside one of 1. Tiny ones are zero: subnormals would slow products."""
+    return select(x < -64, 0, _normal_exp(x)) if x.dtype is float32 else exp(x)
+
+
 @_or_library
 def expm1(x: Value) -> Value:
     exponent, excess = _exp_parts(_at_most(_at_least(x, -20), 89))

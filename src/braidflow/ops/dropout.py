@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from braidflow.core import dtypes
+from braidflow.core import devices, dtypes
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
 from braidflow.ops.generator import next_key
@@ -43,12 +43,16 @@ def _is_active(input: Tensor, p: float, training: bool) -> bool:
     return bool(training and p > 0 and input.numel())
 
 
+def dropout_arguments(p: float, device: devices.device) -> tuple[int, int, int, float]:
+    """A fresh seed and counter, the threshold, and the scale of what is kept."""
+    return *next_key(None, device), round(p * 2**32), 1 / (1 - p) if p < 1 else 0.0
+
+
 @functional
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if not _is_active(input, p, training):
         return input
-    p = float(p)
-    inputs = (input, *next_key(None, input.device), round(p * 2**32), 1 / (1 - p) if p < 1 else 0.0)
+    inputs = (input, *dropout_arguments(float(p), input.device))
     return apply_into(DROPOUT, input, inputs) if inplace else apply(DROPOUT, inputs)
 
 

@@ -10,7 +10,7 @@ from braidflow.backends.cpu.elementwise import followed_order, map_elements
 from braidflow.backends.cpu.operand import Operand
 from braidflow.backends.cpu.program import Program, schedule
 from braidflow.core import strides
-from braidflow.kernel import Value, math, random
+from braidflow.kernel import Value, random
 
 _CYCLES_PER_ELEMENT = 4
 
@@ -39,7 +39,7 @@ def _random(program: Program, *arguments: Any) -> None:
 def _dropped(position: Value, input: Value, seed: Value, counter: Value, threshold: Value, scale: Value) -> Value:
     word = random.philox(seed, counter, position)[0]
     # A product, so that a dropped NaN stays one.
-    return input * math.select(word < threshold.cast(word.dtype), 0, scale.cast(input.dtype))
+    return input * random.dropout_factor(word, threshold, scale.cast(input.dtype))
 
 
 @schedule("dropout")
