@@ -72,6 +72,13 @@ def _switch(text: str) -> bool:
 MOST_THREADS = 1024
 _SWITCH = "1, true, on, 0, false or off"
 
+BFLOAT16_PAIRS = Setting(
+    "BRAIDFLOW_BFLOAT16_PAIRS",
+    "whether bfloat16 products multiply pairs of values, or else widen them to float32",
+    _SWITCH,
+    "1 if the processor has a fast instruction for it",
+    _switch,
+)
 CACHE_DIR = Setting(
     "BRAIDFLOW_CACHE_DIR",
     "where compiled kernels are kept",

@@ -41,6 +41,21 @@ def fma(first: Any, second: Any, addend: Any) -> Value:
     return _emit("intrinsic", "fmuladd", (first, second, addend))
 
 
+def pair_dot(first: Value, second: Value, addend: Value) -> Value:
+    """Each int32 lane holds two bfloat16 values: adds the product of the low halves and that of the high halves.
+
+    The instructions treat subnormal numbers as zero, and differ in how they round the float32 sums.
+    """
+    builder = addend.builder
+    first, second = (builder.coerce(each, dtypes.int32).splat(addend.lanes) for each in (first, second))
+    instruction = builder.target.pair_instruction
+    if instruction is not None and addend.lanes == builder.lanes:
+        return builder.value("pair_dot", dtypes.float32, addend.lanes, addend, first, second, detail=instruction)
+    for halves in ((first & -0x10000, second & -0x10000), (first << 16, second << 16)):
+        addend = fma(halves[0].bitcast(dtypes.float32), halves[1].bitcast(dtypes.float32), addend)
+    return addend
+
+
 def is_nan(value: Value) -> Value:
     return value.__ne__(value)
 

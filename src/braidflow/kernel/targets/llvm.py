@@ -36,6 +36,7 @@ _BINARY = {
     "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
 }
 _FLOATS = {dtypes.float32: "float", dtypes.float64: "double"}
+_PAIR_DOTS = {"vdpbf16ps": "llvm.x86.avx512bf16.dpbf16ps.512", "bfdot": "llvm.aarch64.neon.bfdot.v4f32.v8bf16"}
 
 
 def _vector(scalar: str, lanes: int) -> str:
@@ -80,6 +81,8 @@ class _Lowering:
         self.allocations: list[str] = []
         self.declarations: dict[str, None] = {}
         self.names: dict[int, str] = {}
+        # The 16 bits of each value that is known to be a bfloat16, so that it is never rounded a second time.
+        self.narrow_bits: dict[str, str] = {}
         self.numbers = itertools.count()
 
     def block(self, instructions: Sequence[Instruction]) -> None:
@@ -172,11 +175,18 @@ class _Lowering:
         return self.assign(f"{instruction} {self.typed(value)} to {_type(result)}")
 
     def _round(self, result: Node, stored: dtype, value: Node) -> str:
+        if stored is dtypes.bfloat16:
+            return self.to_bfloat16(value)
         return self.widen(self.narrow(value, stored), stored, value.lanes)
 
     def _intrinsic(self, result: Node, name: str, *operands: Node) -> str:
         function = f"llvm.{name}.{_suffix(_scalar_type(result.dtype), result.lanes)}"
         return self.call(_type(result), function, *((_type(each), self.name(each)) for each in operands))
+
+    def _pair_dot(self, result: Node, instruction: str, addend: Node, *pairs: Node) -> str:
+        kind = _vector("bfloat", 2 * result.lanes)
+        factors = [(kind, self.assign(f"bitcast {self.typed(each)} to {kind}")) for each in pairs]
+        return self.call(_type(result), _PAIR_DOTS[instruction], (_type(addend), self.name(addend)), *factors)
 
     def _library(self, result: Node, name: str, *operands: Node) -> str:
         scalar = _FLOATS[result.dtype]
@@ -282,29 +292,41 @@ class _Lowering:
             bits = self.assign(
                 f"shl {word} {self.assign(f'zext {short} {raw} to {word}')}, {_spread('i32', 16, lanes)}"
             )
-            return self.assign(f"bitcast {word} {bits} to {single}")
+            name = self.assign(f"bitcast {word} {bits} to {single}")
+            self.narrow_bits[name] = raw
+            return name
         return raw
 
     def narrow(self, value: Node, stored: dtype) -> str:
-        lanes = value.lanes
-        short, word, half = (_vector(scalar, lanes) for scalar in ("i16", "i32", "half"))
+        short, half = (_vector(scalar, value.lanes) for scalar in ("i16", "half"))
         if stored is dtypes.bool:
-            return self.assign(f"zext {self.typed(value)} to {_vector('i8', lanes)}")
+            return self.assign(f"zext {self.typed(value)} to {_vector('i8', value.lanes)}")
         if stored is dtypes.float16:
             return self.assign(f"bitcast {half} {self.assign(f'fptrunc {self.typed(value)} to {half}')} to {short}")
-        if stored is not dtypes.bfloat16:
+        if stored is dtypes.bfloat16:
+            return self.narrow_bits[self.to_bfloat16(value)]
+        return self.name(value)
+
+    def to_bfloat16(self, value: Node) -> str:
+        """The nearest float32 that bfloat16 can hold, ties to even. x86's instruction would lose subnormal numbers."""
+        if self.name(value) in self.narrow_bits:
             return self.name(value)
+        short, word, flags = (_vector(scalar, value.lanes) for scalar in ("i16", "i32", "i1"))
 
         def apply(instruction: str, operand: str, number: int) -> str:
-            return self.assign(f"{instruction} {word} {operand}, {_spread('i32', number, lanes)}")
+            return self.assign(f"{instruction} {word} {operand}, {_spread('i32', number, value.lanes)}")
 
-        # Round to nearest, ties to even. The carry would turn some NaNs into infinities.
         bits = self.assign(f"bitcast {self.typed(value)} to {word}")
         bias = apply("add", apply("and", apply("lshr", bits, 16), 1), 0x7FFF)
-        rounded = apply("lshr", self.assign(f"add {word} {bits}, {bias}"), 16)
-        is_nan = f"{_vector('i1', lanes)} " + self.assign(f"fcmp uno {self.typed(value)}, {self.name(value)}")
-        chosen = self.assign(f"select {is_nan}, {word} {_spread('i32', 0x7FC0, lanes)}, {word} {rounded}")
-        return self.assign(f"trunc {word} {chosen} to {short}")
+        raised = self.assign(f"add {word} {bits}, {bias}")
+        # The carry would turn some NaNs into infinities.
+        is_nan = self.assign(f"fcmp uno {self.typed(value)}, {self.name(value)}")
+        chosen = self.assign(
+            f"select {flags} {is_nan}, {word} {_spread('i32', 0x7FC00000, value.lanes)}, {word} {raised}"
+        )
+        name = self.assign(f"bitcast {word} {apply('and', chosen, -0x10000)} to {_type(value)}")
+        self.narrow_bits[name] = self.assign(f"trunc {word} {apply('lshr', chosen, 16)} to {short}")
+        return name
 
     # Control flow
 

@@ -22,6 +22,9 @@ class Target:
     registers: int
     # The private cache of one core, which a task's packed operands should fit in.
     cache_bytes: int = 512 << 10
+    # The instruction for `math.pair_dot`, if there is one; and whether bfloat16 products are built on `pair_dot`.
+    pair_instruction: str | None = None
+    multiplies_pairs: bool = False
 
     def lanes(self, element: dtype) -> int:
         return self.vector_bytes // element.itemsize
@@ -42,17 +45,26 @@ def host_target() -> Target:
     import llvmlite.binding as llvm
 
     triple, features, cache = llvm.get_process_triple(), llvm.get_host_cpu_features(), _second_level_cache()
+    pairs = settings.BFLOAT16_PAIRS.get()
     if settings.CPU_TARGET.get() == "avx2":
         if not features.get("avx2"):
             raise RuntimeError(f"{settings.CPU_TARGET.name}=avx2, but this processor has no AVX2; unset it")
-        return Target(triple, "x86-64-v3", "", 32, 16, cache)
+        return Target(triple, "x86-64-v3", "", 32, 16, cache, None, bool(pairs))
     if features.get("avx512vl"):
         vector_bytes, registers = 64, 32
     elif features.get("avx2"):
         vector_bytes, registers = 32, 16
     else:
         vector_bytes, registers = 16, 32 if triple.startswith("aarch64") else 16
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers, cache)
+    if triple.startswith("aarch64"):
+        # LLVM reports only some of the features that Linux lists.
+        features["bf16"] = "bf16" in Path("/proc/cpuinfo").read_text().split()
+    instruction = "vdpbf16ps" if features.get("avx512bf16") else "bfdot" if features.get("bf16") else None
+    if pairs is None:
+        # Intel's cores with AMX run the instruction at half the rate of their float32 multiply-adds.
+        pairs = instruction is not None and not features.get("amx-bf16")
+    cpu = llvm.get_host_cpu_name()
+    return Target(triple, cpu, features.flatten(), vector_bytes, registers, cache, instruction, pairs)
 
 
 def current_target() -> Target:
