@@ -1,5 +1,6 @@
 """Runs rows of the sample table with every kernel generated for NEON and executed under qemu."""
 
+import dataclasses
 import struct
 import subprocess
 from pathlib import Path
@@ -9,9 +10,9 @@ import pytest
 
 from braidflow.backends.cpu.program import Program
 from braidflow.core.meta import Layout
-from braidflow.core.op import REGISTRY
-from braidflow.kernel.targets.processor import NEON, cross_compiling
+from braidflow.kernel.targets.processor import NEON
 from braidflow.tensor import memory
+from tests.backends.support import compare_exactly, planning_for
 from tests.ops.test_table import ROWS, compare_gradients, compare_values
 
 
@@ -69,10 +70,7 @@ def emulated_ops(monkeypatch, tmp_path):
         return lambda inputs: run_emulated(program, inputs, tmp_path)
 
     monkeypatch.setattr(Program, "compile", compile_for_qemu)
-    for op in REGISTRY.values():
-        monkeypatch.setattr(op, "plans", {})
-        monkeypatch.setattr(op, "plans_into", {})
-    with cross_compiling(NEON):
+    with planning_for(NEON):
         yield names
 
 
@@ -99,3 +97,15 @@ def test_gradients(name, emulated_ops):
 def test_dtypes(dtype, emulated_ops):
     compare_values(ROWS["products-mm"], dtype, "strided")
     assert "matmul" in emulated_ops
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3, 9, 7), (5, 3, 3, 3)], [(1, 18, 5, 5), (21, 18, 3, 3)]])
+def test_bfdot(shapes, emulated_ops, tmp_path):
+    with planning_for(
+        dataclasses.replace(NEON, features="+neon,+bf16", pair_instruction="bfdot", multiplies_pairs=True)
+    ):
+        compare_exactly(lambda m, x, w: m.nn.functional.conv2d(x, w, None, 1, 1), shapes)
+    products = list(tmp_path.glob("*product*.o"))
+    assert len(products) == 3
+    for path in products:
+        assert "bfdot" in subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", path], text=True)

@@ -26,8 +26,7 @@ def compare(function, shapes, seed):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5 * max(1, np.sqrt(np.mean(theirs**2))))
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_convolution(seed):
+def random_convolution(seed):
     choose = random.Random(seed).choice
     groups = choose([1, 1, 1, 2, 3, 19])
     inputs, outputs = (choose([1, 2, 3, 7, 16, 33, 64, 70] if groups < 19 else [1, 1, 2]) * groups for _ in range(2))
@@ -36,7 +35,12 @@ def test_random_convolution(seed):
     )
     size = [(extent - 1) * step + choose([1, 2, 7, 18]) for extent, step in zip(kernel, dilation)]
     shapes = [(choose([1, 2, 5]), inputs, *size), (outputs, inputs // groups, *kernel), (outputs,)]
-    compare(lambda m, *tensors: m.nn.functional.conv2d(*tensors, stride, padding, dilation, groups), shapes, seed)
+    return lambda m, *tensors: m.nn.functional.conv2d(*tensors, stride, padding, dilation, groups), shapes
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_convolution(seed):
+    compare(*random_convolution(seed), seed)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +64,7 @@ def test_large_depthwise_convolution():
     compare(lambda m, x, w: m.nn.functional.conv2d(x, w, None, 1, 1, 1, 40), [(3, 40, 61, 57), (40, 1, 3, 3)], 0)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_matmul(seed):
+def random_matmul(seed):
     choose = random.Random(seed).choice
     rows, depth, columns = (choose([1, 2, 5, 16, 47, 64, 130, 421, 1500]) for _ in range(3))
     batch = choose([(), (3,)]) if rows * depth * columns < 1e7 else ()
@@ -70,7 +73,12 @@ def test_random_matmul(seed):
         (*batch, *[rows, depth][:: -1 if turn_left else 1]),
         (*batch, *[depth, columns][:: -1 if turn_right else 1]),
     ]
-    compare(lambda m, x, y: (x.mT if turn_left else x) @ (y.mT if turn_right else y), shapes, seed)
+    return lambda m, x, y: (x.mT if turn_left else x) @ (y.mT if turn_right else y), shapes
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_matmul(seed):
+    compare(*random_matmul(seed), seed)
 
 
 def test_product_over_nothing_is_zero_in_reused_memory():

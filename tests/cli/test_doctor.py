@@ -16,6 +16,7 @@ def test_the_report(tmp_path):
     (tmp_path / "file").touch()
     given = {
         "BRAIDFLOW_MEMORY_LIMIT": "2GiB",
+        "BRAIDFLOW_BFLOAT16_PAIRS": "1",
         "BRAIDFLOW_NUM_THREADS": "3",
         "BRAIDFLOW_CACHE_DIR": f"{tmp_path}/file/x",
     }
@@ -23,6 +24,7 @@ def test_the_report(tmp_path):
     for expected in (
         flow.__version__,
         "LLVM",
+        "products multiply pairs",
         "threads        3 ",
         "memory budget  2 GiB",
         "is not usable",

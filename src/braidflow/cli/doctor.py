@@ -44,6 +44,8 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "libraries", ", ".join([*libraries, "LLVM " + ".".join(map(str, llvm.llvm_version_info))])
     yield "processor", f"{llvm.get_host_cpu_name()}: {' '.join(name for name in _FEATURES if features.get(name))}"
     yield "kernels", f"for {target.cpu}, {target.registers} registers of {8 * target.vector_bytes} bits"
+    pairs = f"multiply pairs, with {target.pair_instruction or 'an emulated instruction'}"
+    yield "bfloat16", f"products {pairs if target.multiplies_pairs else 'widen to float32'}"
     yield "threads", f"{flow.get_num_threads()} ({limits.usable_cores()} usable cores)"
     yield "memory budget", f"{memory.human(memory.limit())} of {memory.human(limits.usable_memory())}"
     yield "kernel cache", _cache()

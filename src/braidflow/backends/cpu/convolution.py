@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 
 from braidflow.backends.cpu import depthwise
 from braidflow.backends.cpu.elementwise import arranged, copy
-from braidflow.backends.cpu.matmul import Ending, product_schedule, product_type
+from braidflow.backends.cpu.matmul import Ending, product_schedule
 from braidflow.backends.cpu.operand import Operand
-from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed
+from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed, unpacked_type
 from braidflow.backends.cpu.product.epilogue import Unwritten
 from braidflow.backends.cpu.program import Program
 from braidflow.backends.cpu.window import Window
 from braidflow.core.convolution import Convolution
+from braidflow.core.dtypes import dtype
 from braidflow.core.shapes import Shape, ceil_divide, replaced
 from braidflow.core.strides import channels_last_order
 
@@ -22,8 +23,8 @@ from braidflow.core.strides import channels_last_order
 _FEW_CHANNELS = 16
 
 
-def _channels_last(program: Program, tensor: Operand) -> Operand:
-    return arranged(program, tensor, channels_last_order(tensor.ndim), product_type(tensor.dtype))
+def _channels_last(program: Program, tensor: Operand, element: dtype) -> Operand:
+    return arranged(program, tensor, channels_last_order(tensor.ndim), element)
 
 
 def _pixel_strides(image: Operand) -> Shape:
@@ -50,16 +51,16 @@ def _simplified(window: Window) -> Window:
 
 
 def _forward_window(
-    program: Program, source: Operand, on_grid: Operand, weight: Operand, form: Convolution
+    program: Program, source: Operand, on_grid: Operand, weight: Operand, form: Convolution, element: dtype
 ) -> tuple[Operand, Window, int]:
     """The input made ready, the window on it, and the length of a tap's run."""
     extents, padding, run = weight.shape[2:], form.padding, weight.shape[1]
     if form.groups == 1 and run < _FEW_CHANNELS and extents[-1] > 1 and form.dilation[-1] == 1:
         # On an image padded at its sides, a whole row of the filter is one contiguous run.
-        source = _padded_at_sides(program, source, padding[-1])
+        source = _padded_at_sides(program, source, padding[-1], element)
         extents, padding, run = (*extents[:-1], 1), (*padding[:-1], 0), run * extents[-1]
     else:
-        source = _channels_last(program, source)
+        source = _channels_last(program, source, element)
     taps = [
         (*(index * step - pad for index, step, pad in zip(position, form.dilation, padding)), _offset(position, weight))
         for position in itertools.product(*map(range, extents))
@@ -72,12 +73,12 @@ def _forward_window(
     )
 
 
-def _padded_at_sides(program: Program, image: Operand, pad: int) -> Operand:
+def _padded_at_sides(program: Program, image: Operand, pad: int, element: dtype) -> Operand:
     if not pad:
-        return _channels_last(program, image)
+        return _channels_last(program, image, element)
     last, width = image.ndim - 1, image.shape[-1]
     shape = replaced(image.shape, last, width + 2 * pad)
-    padded = program.temporary(shape, product_type(image.dtype), channels_last_order(image.ndim))
+    padded = program.temporary(shape, element, channels_last_order(image.ndim))
     copy(program, padded.narrow(last, 0, pad), 0)
     copy(program, padded.narrow(last, pad + width, pad), 0)
     copy(program, padded.narrow(last, pad, width), image)
@@ -108,10 +109,14 @@ def _is_depthwise(weight: Operand, form: Convolution) -> bool:
     return form.groups > 1 and weight.shape[:2] == (form.groups, 1)
 
 
-def _filters(program: Program, weight: Operand, form: Convolution) -> Operand:
+def _image_type(result: Operand, weight: Operand, form: Convolution) -> dtype:
+    return result.dtype if _is_depthwise(weight, form) else unpacked_type(result.dtype)
+
+
+def _filters(program: Program, weight: Operand, form: Convolution, element: dtype) -> Operand:
     if _is_depthwise(weight, form):
-        return arranged(program, weight, (*range(1, weight.ndim), 0), product_type(weight.dtype))
-    return _channels_last(program, weight)
+        return arranged(program, weight, (*range(1, weight.ndim), 0), element)
+    return _channels_last(program, weight, element)
 
 
 def _row_length(weight: Operand) -> int:
@@ -123,8 +128,9 @@ def _forward(
     program: Program, ending: Ending, input: Operand, weight: Operand, bias: Operand | None, form: Convolution
 ) -> None:
     with ending(channels_last_order(input.ndim), not _is_depthwise(weight, form)) as result:
-        weight, bias = _filters(program, weight, form), bias and arranged(program, bias, None, result.dtype)
-        source, window, run = _forward_window(program, input, result, weight, form)
+        weight = _filters(program, weight, form, result.dtype)
+        bias = bias and arranged(program, bias, None, result.dtype)
+        source, window, run = _forward_window(program, input, result, weight, form, _image_type(result, weight, form))
         if _is_depthwise(weight, form):
             return depthwise.convolve(program, result, source, window, weight, bias)
         columns, length = weight.shape[0] // form.groups, _row_length(weight)
@@ -145,7 +151,8 @@ def _input_gradient(
     size: Shape,
 ) -> None:
     with ending(channels_last_order(grad.ndim), not _is_depthwise(weight, form)) as result:
-        grad, weight = _channels_last(program, grad), _filters(program, weight, form)
+        grad = _channels_last(program, grad, _image_type(result, weight, form))
+        weight = _filters(program, weight, form, result.dtype)
         bias = bias and arranged(program, bias, None, result.dtype)
         run, columns, length = weight.shape[0] // form.groups, weight.shape[1], _row_length(weight)
         groups = Batch(form.groups, run, run * length, columns, columns)
@@ -164,8 +171,8 @@ def _weight_gradient(
     program: Program, ending: Ending, grad: Operand, input: Operand, form: Convolution, size: Shape
 ) -> None:
     with ending(channels_last_order(grad.ndim), False) as result:
-        grad = _channels_last(program, grad)
-        source, window, _ = _forward_window(program, input, grad, result, form)
+        grad = _channels_last(program, grad, result.dtype)
+        source, window, _ = _forward_window(program, input, grad, result, form, result.dtype)
         rows, length = result.shape[0] // form.groups, _row_length(result)
         if _is_depthwise(result, form):
             return depthwise.weight_gradient(

@@ -24,6 +24,7 @@ _MOST_PIECES = 64
 class _Walk:
     def __init__(self, builder: Builder, element: dtype, rank: int) -> None:
         self.builder, self.element = builder, element
+        self.lanes = builder.target.lanes(dtypes.arithmetic_type(element))
         self.walker = WindowWalker(builder, rank)
         self.rows, self.channels, self.block, self.task_rows = builder.integers("extents", 4)
         self.source, self.on_grid = builder.buffer("source", element), builder.buffer("on_grid", element)
@@ -46,8 +47,8 @@ class _Walk:
 
 @kernel
 def _depthwise(builder: Builder, element: dtype, rank: int, has_bias: bool) -> None:
-    walk, lanes = _Walk(builder, element, rank), builder.target.lanes(element)
-    weight = builder.buffer("weight", element)
+    walk = _Walk(builder, element, rank)
+    lanes, weight = walk.lanes, builder.buffer("weight", element)
     bias = builder.buffer("bias", element) if has_bias else walk.zeros
     for count, address in walk.blocks():
         # Rows past the last repeat it, and store its value again.
@@ -66,8 +67,9 @@ def _depthwise(builder: Builder, element: dtype, rank: int, has_bias: bool) -> N
 @kernel
 def _depthwise_weight_grad(builder: Builder, element: dtype, rank: int) -> None:
     """Each task sums its rows into its own (taps, channels) piece."""
-    walk, lanes = _Walk(builder, element, rank), builder.target.lanes(element)
-    piece = builder.buffer("pieces", element) + builder.task * walk.walker.tap_count * walk.channels
+    walk = _Walk(builder, element, rank)
+    lanes, pieces = walk.lanes, builder.buffer("pieces", dtypes.arithmetic_type(element))
+    piece = pieces + builder.task * walk.walker.tap_count * walk.channels
     for position, mask in builder.vectors(0, walk.walker.tap_count * walk.channels, lanes):
         (piece + position).store(builder.constant(0, element, lanes), mask)
     for count, address in walk.blocks():
@@ -130,7 +132,7 @@ def weight_gradient(program: Program, result: Operand, grad: Operand, window: Wi
         return copy(program, result, 0)
     channels = result.shape[1]
     task_rows = round_up(ceil_divide(window.rows, _MOST_PIECES), 4 * _block(window, channels))
-    pieces = program.temporary((ceil_divide(window.rows, task_rows), *result.shape), grad.dtype)
+    pieces = program.temporary((ceil_divide(window.rows, task_rows), *result.shape), dtypes.arithmetic_type(grad.dtype))
     built = _depthwise_weight_grad(grad.dtype, window.rank)
     _launch(program, built, window, channels, task_rows, source=source, on_grid=grad, pieces=pieces)
     reduce_elements(program, SUM_OF_PIECES, [result], [pieces], [0])

@@ -9,8 +9,9 @@ from typing import Any
 
 from braidflow.backends.cpu.access import positions
 from braidflow.backends.cpu.elementwise import map_elements, private_order
-from braidflow.backends.cpu.matmul import PRODUCTS, product_type
+from braidflow.backends.cpu.matmul import PRODUCTS
 from braidflow.backends.cpu.operand import Operand
+from braidflow.backends.cpu.product import product_type
 from braidflow.backends.cpu.product.epilogue import Epilogue, Unwritten
 from braidflow.backends.cpu.program import Program, schedule
 from braidflow.backends.cpu.reduction import reduce_elements

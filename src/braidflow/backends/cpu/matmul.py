@@ -8,17 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from braidflow.backends.cpu.elementwise import arranged, copy
 from braidflow.backends.cpu.operand import Operand, coalesce
-from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed
+from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed, product_type, unpacked_type
 from braidflow.backends.cpu.program import Program, Schedule, schedule
 from braidflow.backends.cpu.window import Window
-from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
-
-
-def product_type(element: dtype) -> dtype:
-    """What the product is computed in: integers wrap the same way whatever their width."""
-    return dtypes.arithmetic_type(element) if element.is_floating_point else dtypes.int64
-
 
 # `ending(order, takes_epilogue, takes_sums)` is a context that gives a product somewhere to write, dense in that
 # order and of the product's type. Whatever must follow the product is launched when the context ends.
@@ -53,9 +46,9 @@ def _runs_along(matrix: Operand, dim: int) -> bool:
     return matrix.strides[dim] == 1 or matrix.shape[dim] == 1
 
 
-def _readable(program: Program, matrix: Operand) -> Operand:
-    element = product_type(matrix.dtype)
-    if matrix.dtype is element and (_runs_along(matrix, -1) or _runs_along(matrix, -2)):
+def _readable(program: Program, matrix: Operand, element: dtype, dims: Sequence[int]) -> Operand:
+    """The matrix in this type, running along one of `dims`."""
+    if matrix.dtype is element and any(_runs_along(matrix, dim) for dim in dims):
         return matrix
     # A batch dimension that only repeats the matrix is not worth copying.
     distinct = [1 if stride == 0 else size for size, stride in zip(matrix.shape[:-2], matrix.strides)]
@@ -72,10 +65,11 @@ def matrix_product(program: Program, result: Operand, left: Operand, right: Oper
     if result.shape[-1] == 1 and result.strides[-2] == 1 and bias is None:
         # Vectors run along the result's columns, so a single column is computed as a single row.
         result, left, right = _turned(result), _turned(right), _turned(left)
-    left, right = _readable(program, left), _readable(program, right)
-    transposed = not _runs_along(left, -1)
-    if transposed and (bias is not None or not _runs_along(right, -1)):
-        left, transposed = arranged(program, left), False
+    right = _readable(program, right, result.dtype, (-1, -2))
+    transposed = left.dtype is result.dtype and _runs_along(left, -2) and not _runs_along(left, -1)
+    transposed = transposed and bias is None and _runs_along(right, -1)
+    if not transposed:
+        left = _readable(program, left, unpacked_type(left.dtype), (-1,))
     dims = coalesce(result.shape, range(result.ndim - 2), [left, right, result])
     batch = [Batch(size, *strides) for size, strides in dims] or [Batch(1)]
     if transposed:

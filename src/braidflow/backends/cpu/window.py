@@ -83,7 +83,9 @@ class WindowWalker:
                 outer = floor((index.cast(dtypes.float64) + 0.5) / size.cast(dtypes.float64)).cast(dtypes.int64)
                 coordinates.insert(0, index - outer * size)
                 index = outer
-            (table + row).store(on_grid.address() + dot([index, *coordinates], self.row_strides) * itemsize)
+            (table + row).store(
+                on_grid.address() + dot([index, *coordinates], self.row_strides) * on_grid.dtype.itemsize
+            )
             corner = [coordinate * step for coordinate, step in zip(coordinates, self.steps)]
             base = source.address() + dot([index, *corner], self.strides) * itemsize
             for tap in builder.range(self.tap_count):

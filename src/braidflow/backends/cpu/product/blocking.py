@@ -16,7 +16,7 @@ _TASK_PRODUCTS = 1 << 22
 _ROWS_PER_PACKING = 384
 # The packed block's part of the core's cache; the rest holds the other operand and the result as they stream by.
 _CACHE_SHARE = 0.3
-# Points summed between two visits to a tile of the result.
+# Steps summed between two visits to a tile of the result.
 _POINT_BLOCK = 256
 # A piece's result is written and read once more, which must stay small beside computing it.
 _SHORTEST_PIECE = 384
@@ -41,10 +41,14 @@ def _wanted_tasks(products: int) -> int:
     return max(1, min(8 * _cores(), products // (_TASK_PRODUCTS // 8)))
 
 
+def _room(target: Target, tile: Tile) -> int:
+    """The elements in a packed block."""
+    return int(target.cache_bytes * _CACHE_SHARE) // tile.word.itemsize * tile.step
+
+
 def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: int, taps: int, run: int) -> Blocking:
-    room = int(target.cache_bytes * _CACHE_SHARE) // tile.dtype.itemsize
-    taps = max(taps, 1)
-    depth = _even_block(run, room // (taps * tile.columns), tile.lanes)
+    room, taps = _room(target, tile), max(taps, 1)
+    depth = _even_block(run, room // (taps * tile.columns), tile.lanes * tile.step)
     column_block = _even_block(columns, room // (taps * min(depth, run or 1)), tile.columns)
     wanted = ceil_divide(_wanted_tasks(batches * rows * columns * taps * run), batches)
     if rows < _ROWS_PER_PACKING * wanted:
@@ -59,15 +63,17 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
     return Blocking(_even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
 
 
-def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
-    room = int(target.cache_bytes * _CACHE_SHARE) // tile.dtype.itemsize
-    depth = _even_block(points, _POINT_BLOCK, 1)
+def block_transposed(
+    target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int, packs_left: bool
+) -> Blocking:
+    room, most_points = _room(target, tile), _POINT_BLOCK * tile.step
+    depth = _even_block(points, most_points, tile.step)
     column_block = _even_block(columns, room // depth, tile.columns)
-    row_block = _even_block(rows, _ROWS_PER_PACKING, tile.rows)
+    row_block = _even_block(rows, min(_ROWS_PER_PACKING, room // depth) if packs_left else _ROWS_PER_PACKING, tile.rows)
     tasks = batches * ceil_divide(rows, row_block) * ceil_divide(columns, column_block)
     wanted = _wanted_tasks(batches * rows * columns * points)
     pieces = max(1, min(ceil_divide(wanted, tasks), points // _SHORTEST_PIECE))
     if tasks * pieces < wanted:
         row_block = _even_block(rows, max(row_block * tasks * pieces // wanted, 8 * tile.rows), tile.rows)
     piece = ceil_divide(points, pieces)
-    return Blocking(row_block, column_block, _even_block(piece, _POINT_BLOCK, 1), piece)
+    return Blocking(row_block, column_block, _even_block(piece, most_points, tile.step), piece)

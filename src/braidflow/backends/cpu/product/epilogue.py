@@ -93,6 +93,12 @@ class Unwritten(Operand):
         return Unwritten(POSITION, result.dtype, result.shape, result.strides, epilogue=epilogue)
 
 
+def rounding(program: Program, result: Operand, columns: int) -> Unwritten:
+    """Stands in for a 16-bit result: the epilogue only stores it."""
+    form = Form(Formula((), (0,)), (), (result.dtype,))
+    return Unwritten.like(result, Epilogue(program, form, [], [result], columns))
+
+
 class Finisher:
     """An epilogue inside a kernel. A `place` gives a row's element offset; columns count from the task's first."""
 

@@ -9,6 +9,7 @@ from braidflow.backends.cpu.product.epilogue import Finisher, Form
 from braidflow.backends.cpu.product.tile import Accumulators, Lines, Reader, Tile, by_height
 from braidflow.backends.cpu.window import WindowWalker, clear
 from braidflow.core import dtypes
+from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Pointer, Value, kernel
 from braidflow.kernel.math import dot, maximum, minimum, select, unravel
 
@@ -18,7 +19,10 @@ _BYTES_AHEAD = 96
 class _Task:
     """What both kernels work out first: the task's block, its operands' addresses, and the parts of its scratch."""
 
-    def __init__(self, builder: Builder, tile: Tile, window_rank: int, batch_rank: int, names: list[str]) -> None:
+    def __init__(
+        self, builder: Builder, tile: Tile, window_rank: int, batch_rank: int, source: dtype, **types: dtype
+    ) -> None:
+        """`source` is the type under the window, and `types` are those of the operands."""
         self.walker = WindowWalker(builder, window_rank)
         rows, columns, self.run = builder.integers("extents", 3)
         row_block, column_block, self.depth_block = builder.integers("blocks", 3)
@@ -31,17 +35,17 @@ class _Task:
         self.batch, self.row_index, self.column_block = batch, row_index, column_block
         # Tasks with the same identity read the same block of the right operand.
         self.identity = 1 + builder.task // grid[-1]
-        self.shifts = {name: dot(batch, builder.integers(f"{name}_strides", batch_rank)) for name in (*names, "bias")}
-        self.operands = {name: builder.buffer(name, tile.dtype) + self.shifts[name] for name in names}
+        self.shifts = {name: dot(batch, builder.integers(f"{name}_strides", batch_rank)) for name in (*types, "bias")}
+        self.operands = {name: builder.buffer(name, kind) + self.shifts[name] for name, kind in types.items()}
         self.packed = builder.scratch(dtypes.int64)
-        zeros, table, self.panels, self.held = (
-            builder.scratch(tile.dtype) + at for at in builder.integers("regions", 4)
+        kinds = (tile.dtype, dtypes.int64, tile.word, tile.dtype, tile.word)
+        self.zeros, self.table, self.panels, self.held, self.strips = (
+            (builder.scratch(tile.dtype) + at).as_type(kind) for at, kind in zip(builder.integers("regions", 5), kinds)
         )
-        self.zeros, self.table = zeros, table.as_type(dtypes.int64)
         if window_rank:
             with builder.when(self.packed[0] == 0):
-                clear(builder, zeros, self.run)
-        self.builder, self.dtype = builder, tile.dtype
+                clear(builder, self.zeros, self.run)
+        self.builder, self.dtype = builder, source
 
     def address(self, line: Any, row: Any) -> Pointer:
         return self.builder.pointer_at(self.table[line * self.pitch + row], self.dtype)
@@ -49,15 +53,25 @@ class _Task:
 
 @kernel
 def product(
-    builder: Builder, tile: Tile, window_rank: int, batch_rank: int, transposes: bool, has_bias: bool, form: Form | None
+    builder: Builder,
+    tile: Tile,
+    element: dtype,
+    window_rank: int,
+    batch_rank: int,
+    transposes: bool,
+    has_bias: bool,
+    form: Form | None,
+    odd: bool,
 ) -> None:
     """result[row, column] = bias[column] + the sum over taps and k of left[row, tap][k] * right[tap][k, column].
 
-    With an epilogue's `form`, the result starts at address zero and is never written.
+    With an epilogue's `form`, the result starts at address zero and is never written. The left operand is read in
+    place, so unless the tile is paired it has the type of the sums. With `odd`, a run ends in half a pair.
     """
-    task = _Task(builder, tile, window_rank, batch_rank, ["left", "right", "result"])
+    left = element if tile.paired else tile.dtype
+    task = _Task(builder, tile, window_rank, batch_rank, left, left=left, right=element, result=element)
     first_column = task.shifts["bias"] + task.first_column
-    bias = builder.buffer("bias", tile.dtype) + first_column if has_bias else None
+    bias = builder.buffer("bias", element) + first_column if has_bias else None
     finisher = form and Finisher(builder, form, tile, first_column, task.columns, task.row_index)
     walker, operands, stride = task.walker, task.operands, builder.integer("right_stride")
     result = operands["result"] + task.first_column
@@ -66,7 +80,7 @@ def product(
     # One pass runs even at depth zero, to write the zeros.
     for start in builder.range(0, maximum(task.run, 1), task.depth_block):
         depth = minimum(task.run - start, task.depth_block)
-        tap_size = depth * tile.columns
+        tap_size = tile.steps(depth) * tile.columns
         panel_size = walker.tap_count * tap_size
         with builder.when((task.packed[0] != task.identity) | (depth < task.run)):
             for tap in builder.range(walker.tap_count):
@@ -83,13 +97,20 @@ def product(
                 if finisher is None:
                     _write_tile(task, tile, row, column, start, depth, panel, bias)
                 else:
-                    _finish_tile(task, tile, row, column, start, depth, panel, bias, finisher)
+                    _finish_tile(task, tile, row, column, start, depth, panel, bias, finisher, odd)
 
 
-def _accumulate(task: _Task, sums: Accumulators, row: Value, start: Value, depth: Value, panel: Pointer) -> None:
+def _accumulate(
+    task: _Task, sums: Accumulators, row: Value, start: Value, depth: Value, panel: Pointer, odd: bool = False
+) -> None:
+    tile = sums.tile
+    steps, whole = tile.steps(depth), depth // tile.step
     for tap in task.builder.range(task.walker.tap_count):
         lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
-        sums.accumulate(depth, _row_reader(lines), panel + tap * (depth * sums.tile.columns))
+        words = panel + tap * (steps * tile.columns)
+        sums.accumulate(whole, _row_reader(tile, lines), words)
+        if odd:
+            sums.accumulate(depth & 1, _last_reader(tile, lines, depth), words + whole * tile.columns)
 
 
 def _write_tile(
@@ -112,18 +133,19 @@ def _finish_tile(
     panel: Pointer,
     bias: Pointer | None,
     finisher: Finisher,
+    odd: bool,
 ) -> None:
     """A tile waits in scratch memory between the blocks of its depth."""
     builder, rows, is_last = task.builder, minimum(task.rows - row, tile.rows), start + depth >= task.run
     held = task.held + select(depth < task.run, row * task.column_block + column * tile.rows, 0)
 
     def place(index: Value) -> Value:
-        return task.table[row + index] >> (tile.dtype.itemsize.bit_length() - 1)
+        return task.table[row + index] >> (task.operands["result"].dtype.itemsize.bit_length() - 1)
 
     with builder.when(is_last):
         finisher.prefetch(place, rows, column)
     for sums in by_height(builder, tile, rows):
-        _accumulate(task, sums, row, start, depth, panel)
+        _accumulate(task, sums, row, start, depth, panel, odd)
         with builder.when(start > 0):
             sums.add_held(held)
         sums.hold(held)
@@ -132,21 +154,25 @@ def _finish_tile(
 
 
 @kernel
-def transposed_product(builder: Builder, tile: Tile, window_rank: int, batch_rank: int) -> None:
+def transposed_product(
+    builder: Builder, tile: Tile, element: dtype, stored: dtype, window_rank: int, batch_rank: int
+) -> None:
     """result[row, (tap, c)] = the sum over the window's points k of left[k][row] * right[k, tap][c].
 
     The last batch dimension cuts the points into pieces, each with a result of its own. The left
-    operand must step evenly from point to point.
+    operand must step evenly from point to point. A 16-bit result is summed in scratch memory, and rounded at the end.
     """
-    task = _Task(builder, tile, window_rank, batch_rank, ["left", "right", "result"])
+    task = _Task(builder, tile, window_rank, batch_rank, element, left=element, right=element, result=stored)
     points, piece, stride = builder.integer("points"), builder.integer("piece"), builder.integer("result_stride")
     operands, left_stride = task.operands, builder.integer("left_stride")
     result = operands["result"] + (task.first_row * stride + task.first_column)
+    totals, pitch = (result, stride) if stored is tile.dtype else (task.held, task.column_block)
     first = task.batch[-1] * piece
     last = minimum(first + piece, points)
     for start in builder.range(first, last, task.depth_block):
         depth = minimum(last - start, task.depth_block)
-        panel_size = depth * tile.columns
+        steps = tile.steps(depth)
+        panel_size, strip_size = steps * tile.columns, steps * tile.strip.columns
         left = operands["left"] + task.first_row
         task.walker.tabulate(task.table, task.pitch, start, depth, operands["right"], task.zeros, left)
         with builder.when((task.packed[0] != task.identity) | (depth < last - first)):
@@ -163,15 +189,25 @@ def transposed_product(builder: Builder, tile: Tile, window_rank: int, batch_ran
             )
         task.packed[0] = task.identity
         left += start * left_stride
+        if element is not tile.dtype:
+            packing.pack_rows(builder, tile.strip, task.strips, strip_size, _lines(left, left_stride), depth, task.rows)
         for row in builder.range(0, task.rows, tile.rows):
-            lines = [left + minimum(row + index, task.rows - 1) for index in range(tile.rows)]
+            if element is tile.dtype:
+                lines = [left + minimum(row + index, task.rows - 1) for index in range(tile.rows)]
+                reader = _column_reader(lines, left_stride)
+            else:
+                reader = _strip_reader(task.strips, strip_size, tile.strip.columns, row)
             for column in builder.range(0, task.columns, tile.columns):
-                destination = _lines(result + (row * stride + column), stride)
+                destination = _lines(totals + (row * pitch + column), pitch)
                 for sums in by_height(builder, tile, task.rows - row):
                     _prefetch_tile(tile, destination, sums.height)
                     panel = task.panels + column // tile.columns * panel_size
-                    sums.accumulate(depth, _column_reader(lines, left_stride), panel)
+                    sums.accumulate(steps, reader, panel)
                     sums.store(destination, task.rows - row, task.columns - column, start > first, None)
+    if totals is not result:
+        for row in builder.range(task.rows):
+            for column, mask in builder.vectors(0, task.columns, tile.lanes):
+                (result + (row * stride + column)).store((totals + (row * pitch + column)).load(tile.lanes), mask)
 
 
 def _lines(start: Pointer, stride: Value) -> Lines:
@@ -182,8 +218,18 @@ def _shifted(task: _Task, row: Value, column: Value) -> Lines:
     return lambda index: task.address(0, row + index) + column
 
 
-def _row_reader(lines: list[Pointer]) -> Reader:
-    return lambda row, k: lines[row][k]
+def _row_reader(tile: Tile, lines: list[Pointer]) -> Reader:
+    return lambda row, k: packing.load_along(tile, lines[row] + k * tile.step)
+
+
+def _last_reader(tile: Tile, lines: list[Pointer], depth: Value) -> Reader:
+    """Half a pair: what follows it may be a NaN, or outside the tensor."""
+    return lambda row, _: lines[row].as_type(dtypes.uint16)[depth - 1].cast(tile.word)
+
+
+def _strip_reader(strips: Pointer, size: Value, width: int, first_row: Value) -> Reader:
+    start = strips + (first_row // width * size + first_row % width)
+    return lambda row, k: (start + k * width)[row]
 
 
 def _column_reader(lines: list[Pointer], stride: Value) -> Reader:

@@ -11,11 +11,13 @@ from braidflow.backends.cpu.elementwise import copy
 from braidflow.backends.cpu.operand import Operand
 from braidflow.backends.cpu.product import kernels
 from braidflow.backends.cpu.product.blocking import Blocking, block_product, block_transposed
-from braidflow.backends.cpu.product.epilogue import Unwritten
-from braidflow.backends.cpu.product.tile import Tile, choose_tile
+from braidflow.backends.cpu.product.epilogue import Unwritten, rounding
+from braidflow.backends.cpu.product.tile import Tile, choose_tile, is_paired
 from braidflow.backends.cpu.program import Program
 from braidflow.backends.cpu.reduction import reduce_elements
 from braidflow.backends.cpu.window import Window
+from braidflow.core import dtypes
+from braidflow.core.dtypes import dtype
 from braidflow.core.shapes import ceil_divide, round_up
 from braidflow.kernel import Kernel
 from braidflow.kernel.reducer import Reducer, add_states
@@ -37,6 +39,16 @@ class Batch(NamedTuple):
     bias: int = 0
 
 
+def product_type(element: dtype) -> dtype:
+    """The type of a product's operands and result: integers wrap the same way whatever their width."""
+    return element if element.is_floating_point else dtypes.int64
+
+
+def unpacked_type(element: dtype) -> dtype:
+    """The type of the left operand of `multiply`, which the microkernel reads in place."""
+    return element if is_paired(current_target(), element) else dtypes.arithmetic_type(product_type(element))
+
+
 def _launch(
     program: Program,
     kernel: Kernel,
@@ -48,12 +60,13 @@ def _launch(
     table_rows: int,
     packed: int,
     held: int = 0,
+    strips: int = 0,
     **arguments: Any,
 ) -> None:
     rows, columns, run = extents
     itemsize = tile.dtype.itemsize
     pitch = round_up(table_rows + tile.rows, 8)
-    sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, packed, held]
+    sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, packed, held, strips]
     *regions, end = itertools.accumulate(round_up(size, 64 // itemsize) for size in sizes)
     grid = [ceil_divide(rows, blocking.rows), ceil_divide(columns, blocking.columns)]
     batches = math.prod(each.size for each in batch)
@@ -90,6 +103,8 @@ def multiply(
     if not window.rows * columns * batches:
         return
     tile = choose_tile(target, result.dtype, columns)
+    if result.dtype is not tile.dtype and not isinstance(result, Unwritten):
+        result = rounding(program, result, columns)
     blocking = block_product(target, tile, batches, window.rows, columns, taps, run)
     transposes = columns > 1 and right.strides[1] != 1
     program.operations += 2 * batches * window.rows * columns * taps * run
@@ -100,16 +115,17 @@ def multiply(
         arguments = epilogue.arguments(ceil_divide(window.rows, blocking.rows))
         arguments["result"] = result.offset * result.dtype.itemsize
         arguments["held"] = blocking.rows * blocking.columns if blocking.depth < run else tile.rows * tile.columns
+    form, odd = epilogue and epilogue.form, run % tile.step != 0
     _launch(
         program,
-        kernels.product(tile, window.rank, len(batch), transposes, bias is not None, epilogue and epilogue.form),
+        kernels.product(tile, result.dtype, window.rank, len(batch), transposes, bias is not None, form, odd),
         tile,
         window,
         batch,
         (window.rows, columns, run),
         blocking,
         blocking.rows,
-        taps * blocking.depth * blocking.columns,
+        taps * tile.steps(blocking.depth) * blocking.columns,
         left=left,
         right=right,
         bias=bias,
@@ -138,22 +154,25 @@ def multiply_transposed(
     if not whole.numel or not points:
         return copy(program, whole, 0)
     tile = choose_tile(target, result.dtype, columns)
-    blocking = block_transposed(target, tile, batches, rows, columns, points)
+    packs_left = result.dtype is not tile.dtype
+    blocking = block_transposed(target, tile, batches, rows, columns, points, packs_left)
     pieces = ceil_divide(points, blocking.piece)
-    written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), result.dtype)
+    written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), tile.dtype)
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
     program.operations += 2 * batches * rows * columns * points
     program.work += batches * rows * round_up(columns, tile.columns) * points // _PRODUCTS_PER_WORK
     _launch(
         program,
-        kernels.transposed_product(tile, window.rank, len(batch) + 1),
+        kernels.transposed_product(tile, result.dtype, written.dtype, window.rank, len(batch) + 1),
         tile,
         window,
         [*batch, Batch(pieces, result=written.strides[0])],
         (rows, columns, columns // len(window.taps)),
         blocking,
         blocking.depth,
-        blocking.depth * blocking.columns,
+        tile.steps(blocking.depth) * blocking.columns,
+        held=0 if written.dtype is tile.dtype else blocking.rows * blocking.columns,
+        strips=tile.steps(blocking.depth) * round_up(blocking.rows, tile.strip.columns) if packs_left else 0,
         left=left,
         right=right,
         result=written,

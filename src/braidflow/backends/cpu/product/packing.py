@@ -1,16 +1,46 @@
-"""Copies a block of an operand into scratch memory, in the order in which the microkernel reads it."""
+"""Copies a block of an operand into scratch memory, in the order in which the microkernel reads it.
+
+Panels hold the tile's words, so 16-bit floats are either widened or paired here. Depths count elements, and the
+last pair of an odd depth ends in a zero.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from braidflow.backends.cpu.product.tile import Tile
-from braidflow.backends.cpu.transpose import load_block
+from braidflow.backends.cpu.transpose import transposed
+from braidflow.core import dtypes
 from braidflow.kernel import Builder, Pointer, Value
 from braidflow.kernel.math import maximum, minimum, select
 
 # Rows copied together: few enough that the source is still read almost in order.
 _ROW_CHUNK = 16
+
+
+def load_along(tile: Tile, source: Pointer, words: int = 1, mask: Value | None = None) -> Value:
+    """Words from a source that runs along k. The mask has a lane for each element."""
+    if not tile.paired:
+        return source.load(words, mask)
+    return source.as_type(dtypes.int16).load(2 * words, mask).bitcast(tile.word)
+
+
+def _across(tile: Tile, row: Callable[[Value], Pointer], step: Value, depth: Value) -> Callable[..., Value]:
+    """`load(column, mask)` gives a vector of one step's words, from a source that runs along the columns."""
+    if not tile.paired:
+        source = row(step)
+        return lambda column, mask=None: (source + column).load(tile.lanes, mask)
+    k = 2 * step
+    sources = [row(each).as_type(dtypes.uint16) for each in (k, minimum(k + 1, depth - 1))]
+    kept = select(k + 1 < depth, step.builder.constant(-1, tile.word), 0)
+
+    def load(column: Any, mask: Value | None = None) -> Value:
+        low, high = ((source + column).load(tile.lanes, mask).cast(tile.word) for source in sources)
+        return low | (high << 16) & kept
+
+    return load
 
 
 def pack_rows(
@@ -24,15 +54,15 @@ def pack_rows(
 ) -> None:
     """From a source whose rows are contiguous. Columns past the last are zero."""
     whole = columns // tile.columns
-    for k in builder.range(depth):
-        source, line = row(k), panels + k * tile.columns
+    for k in builder.range(tile.steps(depth)):
+        load, line = _across(tile, row, k, depth), panels + k * tile.columns
         for panel in builder.range(whole):
             for offset in range(0, tile.columns, tile.lanes):
-                (line + panel * panel_size + offset).store((source + panel * tile.columns + offset).load(tile.lanes))
+                (line + panel * panel_size + offset).store(load(panel * tile.columns + offset))
         with builder.when(whole * tile.columns < columns):
             for offset in range(0, tile.columns, tile.lanes):
                 start = whole * tile.columns + offset
-                vector = (source + start).load(tile.lanes, builder.first_lanes(columns - start, tile.lanes))
+                vector = load(start, builder.first_lanes(columns - start, tile.lanes))
                 (line + whole * panel_size + offset).store(vector)
 
 
@@ -51,16 +81,18 @@ def pack_columns(
     for column in builder.range(0, padded, tile.lanes):
         destination = panels + (column // tile.columns * panel_size + column % tile.columns)
         first = minimum(column, columns - 1)
-        for k, mask in builder.vectors(0, depth, tile.lanes):
-            block = load_block(source + (first * stride + k), stride, columns - first, mask, tile.lanes)
+        for start, mask in builder.vectors(0, depth, tile.lanes * tile.step):
+            corner, k = source + (first * stride + start), tile.steps(start)
+            lines = [corner + minimum(columns - first - 1, index) * stride for index in range(tile.lanes)]
+            block = transposed([load_along(tile, line, tile.lanes, mask) for line in lines])
             if mask is None:
                 for index, vector in enumerate(block):
                     (destination + (k + index) * tile.columns).store(vector)
                 continue
-            spilled = builder.local(tile.dtype, tile.lanes**2)
+            spilled = builder.local(tile.word, tile.lanes**2)
             for index, vector in enumerate(block):
                 (spilled + index * tile.lanes).store(vector)
-            for line in builder.range(depth - k):
+            for line in builder.range(tile.steps(depth) - k):
                 (destination + (k + line) * tile.columns).store((spilled + line * tile.lanes).load(tile.lanes))
 
 
@@ -79,17 +111,18 @@ def pack_runs(
 
     Columns past the last are undefined.
     """
-    for chunk in builder.range(0, depth, _ROW_CHUNK):
-        chunk_end = minimum(chunk + _ROW_CHUNK, depth)
+    steps = tile.steps(depth)
+    for chunk in builder.range(0, steps, _ROW_CHUNK):
+        chunk_end = minimum(chunk + _ROW_CHUNK, steps)
         tap, place = (builder.variable(each) for each in divmod(first_column, run))
         for column in builder.range(0, columns, tile.columns):
             panel = panels + column // tile.columns * panel_size
             inside_run = place.value + tile.columns <= run
             with builder.when(inside_run):
                 for k in builder.range(chunk, chunk_end):
-                    source = row(tap.value, k) + place.value
+                    load = _across(tile, partial(row, tap.value), k, depth)
                     for offset in range(0, tile.columns, tile.lanes):
-                        (panel + k * tile.columns + offset).store((source + offset).load(tile.lanes))
+                        (panel + k * tile.columns + offset).store(load(place.value + offset))
             with builder.when(~inside_run):
                 for part in builder.range(0, minimum(tile.columns, columns - column), tile.lanes):
                     # The vector is the sum of the runs that cross it, each of which starts at lane `shift`.
@@ -102,7 +135,7 @@ def pack_runs(
                         for k in builder.range(chunk, chunk_end):
                             vector = panel + (k * tile.columns + part)
                             earlier = select(shift > 0, vector.load(tile.lanes), 0)
-                            vector.store(earlier + (row(current.value, k) + -shift).load(tile.lanes, mask))
+                            vector.store(earlier + _across(tile, partial(row, current.value), k, depth)(-shift, mask))
                         current.value += 1
             advance, place.value = divmod(place.value + tile.columns, run)
             tap.value += advance

@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.core.shapes import ceil_divide
 from braidflow.kernel import Builder, Pointer, Value
-from braidflow.kernel.math import fma, minimum, select
+from braidflow.kernel.math import fma, minimum, pair_dot, select
 from braidflow.kernel.targets.processor import Target
 
 # Each row needs a general register for its address.
 _MOST_ROWS = 8
 
-# Where a row of the result starts; and the left operand's value at (row, k).
+# Where a row of the result starts; and the left operand's word at (row, step).
 Lines = Callable[[int | Value], Pointer]
 Reader = Callable[[int, Value], Value]
 
 
 class Tile(NamedTuple):
+    """`dtype` is that of the sums. A step multiplies words: each is one such value, or a pair of bfloat16 along k."""
+
     dtype: dtype
     rows: int
     vectors: int
     lanes: int
+    paired: bool = False
+
+    @property
+    def word(self) -> dtypes.dtype:
+        return dtypes.int32 if self.paired else self.dtype
+
+    @property
+    def step(self) -> int:
+        """The elements in a word."""
+        return 2 if self.paired else 1
+
+    def steps(self, depth: Any) -> Any:
+        return (depth + 1) >> 1 if self.paired else depth
+
+    @property
+    def strip(self) -> Tile:
+        """The shape of a packed left operand's panels: whole vectors, and the rows of whole tiles."""
+        return self._replace(vectors=math.lcm(self.rows, self.lanes) // self.lanes)
 
     @property
     def columns(self) -> int:
@@ -35,6 +57,10 @@ class Tile(NamedTuple):
         return sorted({ceil_divide(self.rows * thirds, 3) for thirds in (1, 2, 3)})
 
 
+def is_paired(target: Target, element: dtype) -> bool:
+    return element is dtypes.bfloat16 and target.multiplies_pairs
+
+
 def choose_tile(target: Target, element: dtype, columns: int) -> Tile:
     """The tile that wastes least on this many columns. Registers hold it, one row of the panel and one broadcast."""
 
@@ -42,8 +68,9 @@ def choose_tile(target: Target, element: dtype, columns: int) -> Tile:
         loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
         return ceil_divide(columns, tile.columns) * tile.columns * (1 + loads_per_product / 4 + 0.02 / tile.vectors)
 
+    sums, paired = dtypes.arithmetic_type(element), is_paired(target, element)
     tiles = [
-        Tile(element, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, target.lanes(element))
+        Tile(sums, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, target.lanes(sums), paired)
         for vectors in range(1, target.registers // 8 + 1)
     ]
     return min(tiles, key=cost)
@@ -55,8 +82,8 @@ class Accumulators:
         self.rows = [[builder.variable(0, tile.dtype, tile.lanes) for _ in range(tile.vectors)] for _ in range(height)]
 
     def accumulate(self, depth: Value, left: Reader, panel: Pointer) -> None:
-        """Adds `left(row, k)` times row k of the packed panel, for every k."""
-        tile = self.tile
+        """Adds `left(row, k)` times row k of the packed panel, for each of `depth` steps."""
+        tile, multiply_add = self.tile, pair_dot if self.tile.paired else fma
         for k in self.builder.range(depth):
             right = [
                 (panel + k * tile.columns + vector * tile.lanes).load(tile.lanes) for vector in range(tile.vectors)
@@ -64,7 +91,7 @@ class Accumulators:
             for row, sums in enumerate(self.rows):
                 scalar = left(row, k).splat(tile.lanes)
                 for total, vector in zip(sums, right):
-                    total.value = fma(scalar, vector, total.value)
+                    total.value = multiply_add(scalar, vector, total.value)
 
     def hold(self, place: Pointer) -> None:
         """Writes the tile, row after row."""
