@@ -44,7 +44,9 @@ def main():
         print(f"ResNet-50, batch 16: {cold:.2f} s from an empty cache, {statistics.median(warm):.2f} s from a warm one")
         for depth in (1, 2, 5, 10):
             seconds = min(in_new_process(cache, depth, 1) for _ in range(3))
-            print(f"{depth:2} times the blocks, batch 1: {seconds:.2f} s, or {seconds / depth:.2f} s for each 16 blocks")
+            print(
+                f"{depth:2} times the blocks, batch 1: {seconds:.2f} s, or {seconds / depth:.2f} s for each 16 blocks"
+            )
     for count in (1, 2, 16):
         print(f"Checking {count} inputs: {check_microseconds(count) / count:.2f} us a tensor")
 

@@ -134,6 +134,16 @@ def test_the_inner_loops_for_zen_are_only_loads_and_dot_products():
         assert "%rsp" not in body
 
 
+def test_each_way_of_multiplying_has_its_own_cache_entry():
+    symbols = set()
+    for change in ({}, {"pair_instruction": None}, {"multiplies_pairs": False}, {"cpu": "znver5"}):
+        target = dataclasses.replace(ZEN, **change)
+        with cross_compiling(target):
+            tile = choose_tile(target, flow.bfloat16, 16)
+            symbols.add(kernels.transposed_product(tile, flow.bfloat16, flow.bfloat16, 0, 2).symbol)
+    assert len(symbols) == 4
+
+
 def test_rounding_matches_pytorch_at_every_tie():
     lows = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
     values = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | lows).view(np.float32)

@@ -58,7 +58,7 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
     if depth < run:
         most_rows = _ROWS_PER_PACKING
     else:
-        most_rows = _TASK_PRODUCTS // (column_block * taps * (run or 1))
+        most_rows = _TASK_PRODUCTS * tile.step // (column_block * taps * (run or 1))
         most_rows = min(most_rows, max(rows * ceil_divide(columns, column_block) // wanted, tile.rows))
     return Blocking(_even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
 
