@@ -96,6 +96,23 @@ def test_a_float32_region_of_a_graph():
     assert status(flow) == (False, "bfloat16", "float32")
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_attention_takes_mixed_types(compiled):
+    """Rotary embeddings leave the query and key in float32, and the value narrow."""
+    torch.manual_seed(0)
+    arrays = [*torch.randn(3, 2, 2, 5, 8).numpy(), torch.randn(5, 5).numpy()]
+
+    def program(m):
+        query, key, value, mask = (m.tensor(each, requires_grad=each.ndim == 4) for each in arrays)
+        attend = m.nn.functional.scaled_dot_product_attention
+        attend = flow.compile(attend, fullgraph=True) if compiled and m is flow else attend
+        with m.autocast("cpu"):
+            result = attend(query, key, value.bfloat16(), attn_mask=mask)
+        return result, m.autograd.grad(result.sum(), [query, key, value])
+
+    assert_matches(program(flow), program(torch), tolerance=TOLERANCES["bfloat16"])
+
+
 def test_a_changed_weight_is_cast_again():
     weight, x = flow.ones(1, 1, requires_grad=True), flow.ones(1, 1)
     with flow.autocast("cpu"):
