@@ -111,9 +111,9 @@ def test_layer_matches_pytorch(case):
 
 
 def arguments(layer):
-    return [
-        (each.name, each.default) for each in inspect.signature(layer).parameters.values() if each.default != each.empty
-    ]
+    """A default that is a function of the library stands for itself by name."""
+    optional = [each for each in inspect.signature(layer).parameters.values() if each.default != each.empty]
+    return [(each.name, getattr(each.default, "__name__", each.default)) for each in optional]
 
 
 @pytest.mark.parametrize("name", flow.nn.modules.__all__)

@@ -88,6 +88,14 @@ def test_a_row_of_huge_negative_numbers_attends_evenly_in_both_directions():
     np.testing.assert_allclose(to_array(of_value), np.tile(arrays[3].sum(0) / 131, (131, 1)), atol=1e-5)
 
 
+@pytest.mark.parametrize("boolean", [False, True])
+def test_blocks_that_a_mask_hides_or_leaves_alone(cores, boolean):
+    distance = np.arange(330)[:, None] - np.arange(300)
+    band = (distance >= 0) & (distance < 150)
+    band[0, 299] = True
+    compare(operands((2,), 330, 300, 64, 64), mask=band if boolean else np.where(band, 0, -math.inf))
+
+
 def test_a_mask_and_is_causal_both_apply():
     compare(operands((2, 3), 70, 131, 64, 64), mask=normal(70, 131), is_causal=True)
 

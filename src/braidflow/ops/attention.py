@@ -18,6 +18,7 @@ from braidflow.ops.random import RANDOM
 from braidflow.ops.reductions import widened
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.autocast import lower_precision
 from braidflow.tensor.dispatch import is_recording
 
 _NAME = "scaled_dot_product_attention"
@@ -203,6 +204,7 @@ def _attend(
 
 
 @functional
+@lower_precision
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -36,7 +36,21 @@ def row(name, function, *inputs, dtypes=SINGLE, **options):
     )
 
 
+def with_heads(**options):
+    def function(m, x, memory, weight, bias, out, *statics):
+        named = dict(zip(("static_k", "static_v"), statics)) | options
+        with sdpa_kernel(SDPBackend.MATH):
+            forward = m.nn.functional.multi_head_attention_forward
+            return forward(x, memory, memory, 8, 2, weight, bias, None, None, False, 0.0, out, None, **named)
+
+    return function
+
+
+HEADS = small((5, 3, 8), (7, 3, 8), (24, 8), (24,), (8, 8))
+
 SAMPLES = [
+    row("multi_head", with_heads(), *HEADS, dtypes=WIDE),
+    row("multi_head_static", with_heads(need_weights=False), *HEADS, (6, 9, 4), (6, 9, 4)),
     sample("attention", attend(), *small(QUERY, KEY, (2, 3, 7, 9)), strides=False, special=False),
     row("attention_nan", attend(), (40, 2), (2, 2), (2, 9), order=0, special=True),
     row("attention_projection", heads_of_one_projection, (2, 5, 72), order=1, strides=True),

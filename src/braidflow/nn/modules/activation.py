@@ -6,6 +6,7 @@ from typing import Any
 
 from braidflow.nn import functional as F
 from braidflow.nn import init
+from braidflow.nn.modules.attention import MultiheadAttention as MultiheadAttention
 from braidflow.nn.modules.function_layer import FunctionLayer, calls
 from braidflow.nn.modules.module import Module
 from braidflow.nn.parameter import empty_parameter

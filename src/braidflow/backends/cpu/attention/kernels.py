@@ -6,7 +6,9 @@ lanes of ordinary vector operations, and neither scores nor results are ever tra
 
 from __future__ import annotations
 
+import contextlib
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,6 +28,9 @@ from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Pointer, Value, kernel, random
 from braidflow.kernel.math import dot, fma, maximum, minimum, select, unravel
 from braidflow.kernel.transcendental import softmax_exp
+
+# Keys whose exponentials share the loading of its constants. Like a tile, they may reach past the last key.
+_UNROLLED = 4
 
 
 class Variant(NamedTuple):
@@ -108,17 +113,40 @@ class _Head:
         source, tile = self.query.moved(queries.first), self.variant.query_tile
         copy_turned(destination, source, queries.size, self.width, tile, lambda value: value * self.scale)
 
-    def score(self, packed_keys: Matrix, turned_queries: Matrix, queries: _Block, keys: _Block) -> None:
+    @contextlib.contextmanager
+    def scoring(self, packed_keys: Matrix, turned_queries: Matrix, queries: _Block, keys: _Block) -> Iterator[None]:
+        """Computes the block's scores and runs the `with` block, unless the mask hides them all."""
         builder, tile = self.builder, self.variant.query_tile
-        multiply(tile, self.scores, packed_keys, turned_queries, keys.size, queries.size, lambda *_: (0, self.width))
-        if self.mask is not None:
-            mask = self.mask.moved(queries.first, keys.first)
-            copy_turned(self.scores, mask, queries.size, keys.size, tile, self._additive, adds=True)
-        with builder.when(self.on_diagonal(queries, keys)):
-            for key in builder.range(keys.size):
-                for query in builder.range(0, key, self.lanes):
-                    hidden = builder.first_lanes(key - query, self.lanes)
-                    self.scores.at(key, query).store(builder.constant(-math.inf, self.element, self.lanes), hidden)
+        shows, changes = self._survey_mask(queries, keys)
+        with builder.when(shows):
+            multiply(
+                tile, self.scores, packed_keys, turned_queries, keys.size, queries.size, lambda *_: (0, self.width)
+            )
+            if self.mask is not None:
+                with builder.when(changes):
+                    mask = self.mask.moved(queries.first, keys.first)
+                    copy_turned(self.scores, mask, queries.size, keys.size, tile, self._additive, adds=True)
+            with builder.when(self.on_diagonal(queries, keys)):
+                for key in builder.range(keys.size):
+                    for query in builder.range(0, key, self.lanes):
+                        hidden = builder.first_lanes(key - query, self.lanes)
+                        self.scores.at(key, query).store(builder.constant(-math.inf, self.element, self.lanes), hidden)
+            yield
+
+    def _survey_mask(self, queries: _Block, keys: _Block) -> list[Value]:
+        """Whether the mask leaves any score of the block visible, and whether it changes any."""
+        builder = self.builder
+        if self.mask is None:
+            return [builder.constant(answer, dtypes.bool) for answer in (True, False)]
+        found = [builder.variable(False, dtypes.bool, self.lanes) for _ in range(2)]
+        for row in builder.range(select(self.mask.row_step == 0, 1, queries.size)):
+            for column, inside in builder.vectors(0, keys.size, self.lanes):
+                entries = self._additive(
+                    self.mask.at(queries.first + row, keys.first + column).load(self.lanes, inside)
+                )
+                for variable, holds in zip(found, (entries != -math.inf, entries != 0)):
+                    variable.value |= holds if inside is None else holds & inside
+        return [variable.value.reduce(operator.or_) for variable in found]
 
     def _additive(self, mask: Value) -> Value:
         if mask.dtype is dtypes.bool:
@@ -136,7 +164,9 @@ class _Head:
         """Each of the block's keys, with its factors for a vector of queries if there is dropout."""
         builder = self.builder
         if not self.variant.dropout:
-            yield from ((key, None) for key in builder.range(keys.size))
+            yield from (
+                (key + index, None) for key in builder.range(0, keys.size, _UNROLLED) for index in range(_UNROLLED)
+            )
             return
         draws = (self.keys + (random.WORDS - 1)) // random.WORDS
         starts = (builder.iota(self.lanes) + (self.number * self.queries + first_query)) * draws
@@ -202,18 +232,18 @@ def attention(builder: Builder, variant: Variant) -> None:
         head.pack(packed_values, head.value.moved(keys.first), keys.size, head.value_width)
         for queries in _blocks(builder, select(head.causal, maximum(start, keys.first), start), stop):
             place = queries.first - start
-            head.score(packed_keys, turned(queries), queries, keys)
-            _exponentiate(head, queries, keys, peaks + place, totals + place, decays)
-            multiply(
-                variant.feature_tile,
-                sums.moved(place),
-                head.scores.turned(),
-                packed_values,
-                queries.size,
-                head.value_width,
-                lambda row, height: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
-                lambda row, old, product: fma(old, decays[row], product),
-            )
+            with head.scoring(packed_keys, turned(queries), queries, keys):
+                _exponentiate(head, queries, keys, peaks + place, totals + place, decays)
+                multiply(
+                    variant.feature_tile,
+                    sums.moved(place),
+                    head.scores.turned(),
+                    packed_values,
+                    queries.size,
+                    head.value_width,
+                    lambda row, height: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
+                    lambda row, old, product: fma(old, decays[row], product),
+                )
     for query, mask in builder.vectors(0, count, lanes):
         total = (totals + query).load(lanes)
         reciprocal = 1 / select(total == 0, 1, total)
@@ -293,26 +323,32 @@ def attention_backward(builder: Builder, variant: Variant, summed_as: dtype) -> 
                 _row_products(head, means, packed_grads, attended.moved(queries.first), queries.size)
             for keys in _blocks(builder, start, last):
                 place = keys.first - start
-                head.score(packed_keys.moved(place), turned_queries, queries, keys)
-                values = packed_values.moved(place)
-                multiply(
-                    query_tile, slopes, values, turned_grads, keys.size, queries.size, lambda *_: (0, head.value_width)
-                )
-                _differentiate_softmax(head, slopes, means, queries, keys)
-                _add_key_gradient(
-                    head, value_sums.moved(place), head.scores, packed_grads, head.value_width, queries, keys
-                )
-                _add_key_gradient(head, key_sums.moved(place), slopes, packed_queries, head.width, queries, keys)
-                multiply(
-                    feature_tile,
-                    query_sums,
-                    slopes.turned(),
-                    packed_keys.moved(place),
-                    queries.size,
-                    head.width,
-                    lambda row, height: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
-                    _added,
-                )
+                with head.scoring(packed_keys.moved(place), turned_queries, queries, keys):
+                    values = packed_values.moved(place)
+                    multiply(
+                        query_tile,
+                        slopes,
+                        values,
+                        turned_grads,
+                        keys.size,
+                        queries.size,
+                        lambda *_: (0, head.value_width),
+                    )
+                    _differentiate_softmax(head, slopes, means, queries, keys)
+                    _add_key_gradient(
+                        head, value_sums.moved(place), head.scores, packed_grads, head.value_width, queries, keys
+                    )
+                    _add_key_gradient(head, key_sums.moved(place), slopes, packed_queries, head.width, queries, keys)
+                    multiply(
+                        feature_tile,
+                        query_sums,
+                        slopes.turned(),
+                        packed_keys.moved(place),
+                        queries.size,
+                        head.width,
+                        lambda row, height: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
+                        _added,
+                    )
             copy_rows(of_query.moved(queries.first), query_sums, queries.size, head.width, lanes, adds=continues)
         copy_rows(of_key.moved(start), key_sums, count, head.width, lanes)
         copy_rows(of_value.moved(start), value_sums, count, head.value_width, lanes)
