@@ -10,34 +10,32 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from braidflow.compiler.variant import Variant
-from braidflow.graph.cache import Cache, Uncompilable, parameter_names
+from braidflow.core.errors import TraceError
+from braidflow.graph.cache import Cache, parameter_names
 from braidflow.graph.python.arguments import Request, flatten
 from braidflow.nn import Module
 from braidflow.runtime import sites
 from braidflow.tensor.state import state
 
-__all__ = ["OptimizedModule", "compile", "disable", "is_compiling", "reset"]
+__all__ = ["CompiledFunction", "OptimizedModule", "compile", "disable", "is_compiling", "reset"]
 
 _MOST_SIGNATURES = 64
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
-_functions: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
+_caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
 
 class CompiledFunction:
-    __slots__ = ("_function", "_fullgraph", "_name", "_cache", "_warned", "__dict__", "__weakref__")
+    __slots__ = ("_function", "_fullgraph", "_name", "_cache", "_attribute", "_warned", "__dict__", "__weakref__")
 
     def __init__(self, function: Callable[..., Any], fullgraph: bool) -> None:
         self._function, self._fullgraph = function, fullgraph
         self._name = getattr(function, "__name__", type(function).__name__)
         self._warned: set[str] = set()
-        self._forget()
-        functools.update_wrapper(self, function, updated=())
-        _functions.add(self)
-
-    def _forget(self) -> None:
-        parameters = parameter_names(self._function.forward if isinstance(self._function, Module) else self._function)
+        parameters = parameter_names(function.forward if isinstance(function, Module) else function)
         self._cache = Cache(f"the compiled {self._name}", parameters, _MOST_SIGNATURES)
+        self._attribute = f"_compiled_{self._name}"
+        functools.update_wrapper(self, function, updated=())
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -49,33 +47,36 @@ class CompiledFunction:
         if state.tracer is not None:
             return self._function(*arguments, **keywords)
         root: Any = self._function
-        given = arguments
+        given, cache, owner = arguments, self._cache, None
         # A method's module is state, which is checked quickly, and not an argument, which is walked at each call.
         if arguments and isinstance(arguments[0], Module) and not isinstance(root, Module):
             root, given = (root, arguments[0]), arguments[1:]
+            cache, owner = self._cache_of(arguments[0]), (self, id(arguments[0]))
         request = Request(root, given, keywords, *flatten(given, keywords))
         if any([each._storage is None for each in request.tensors]):
             return self._function(*arguments, **keywords)
         try:
-            return self._cache.call(
-                request, (state.grad_enabled, given is arguments or id(arguments[0])), self._compile
-            )
-        except Uncompilable as refusal:
-            error = refusal.args[0]
-        if self._fullgraph:
-            try:
-                raise error
-            finally:
-                del error
-        self._warn(str(error))
-        del error
+            return cache.call(request, (state.grad_enabled, owner), self._compile)
+        except TraceError as error:
+            if self._fullgraph:
+                raise
+            reason = str(error)
+        self._warn(reason)
         return self._function(*arguments, **keywords)
 
+    def _cache_of(self, module: Module) -> Cache:
+        """The module keeps it, so that both go together."""
+        attributes = vars(module)
+        if self._attribute not in attributes:
+            attributes[self._attribute] = Cache(self._cache.subject, self._cache.parameters[1:], _MOST_SIGNATURES)
+        return attributes[self._attribute]
+
     def _compile(self, request: Request) -> Variant:
-        function, parameters = self._function, self._cache.parameters
+        function, cache = self._function, self._cache
         if type(request.root) is tuple:
-            function, parameters = functools.partial(function, request.root[1]), parameters[1:]
-        return Variant(self._name, self._cache.subject, function, request, parameters)
+            function, cache = functools.partial(function, request.root[1]), self._cache_of(request.root[1])
+        _caches.add(cache)
+        return Variant(self._name, cache.subject, function, request, cache.parameters)
 
     def _warn(self, reason: str) -> None:
         cause = reason.partition(" (")[0]
@@ -167,5 +168,5 @@ def disable(fn: Callable[..., Any] | None = None) -> Any:
 
 def reset() -> None:
     """Forgets all that `compile` has compiled."""
-    for function in list(_functions):
-        function._forget()
+    for cache in list(_caches):
+        cache.clear()

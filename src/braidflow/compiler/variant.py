@@ -53,6 +53,8 @@ class Variant:
         for real, made, _ in list(tracer.captured.values()):
             if made._requires_grad != real._requires_grad or type(made._node) not in _UNTOUCHED:
                 tracer.refuse("changes the autograd history of an outside tensor", "use out-of-place ops on it")
+        if any(each.retains_grad or (each.requires_grad and each.is_leaf) for each in outputs):
+            tracer.refuse("hands out a tensor that is to collect its own .grad", "set that up outside it")
         roots = {position: each for position, each in enumerate(outputs) if each.requires_grad}
         wanted = [(made, value) for _, made, value in tracer.captured.values() if made._requires_grad]
         if not roots or not wanted:

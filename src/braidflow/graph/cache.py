@@ -18,7 +18,7 @@ from braidflow.core.meta import TensorMeta
 from braidflow.graph.launching import Overlap
 from braidflow.graph.python.arguments import Request, Signature, by_path
 from braidflow.graph.python.guard import Binding, shown
-from braidflow.graph.trace import Trace
+from braidflow.graph.trace import Trace, place_count
 from braidflow.tensor.state import state
 
 _MOST_STATES = 8
@@ -63,10 +63,6 @@ class Variant(Protocol):
     def run(self, request: Request, binding: Binding) -> Any: ...
 
 
-class Uncompilable(Exception):
-    """Nothing has run. It carries the error to raise, or to warn of."""
-
-
 class Cache:
     def __init__(self, subject: str, parameters: Sequence[str], size: int) -> None:
         self.subject, self.parameters, self.size = subject, parameters, size
@@ -82,33 +78,45 @@ class Cache:
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.subject, self.parameters, self.size)
 
+    def clear(self) -> None:
+        with _lock:
+            self._variants.clear()
+            self.latest = self._streak = None
+
     def call(self, request: Request, context: Hashable, compile: Callable[[Request], Variant]) -> Any:
-        """`context` is whatever else the variant depends on."""
+        """`context` is whatever else the variant depends on. After a `TraceError`, nothing has run."""
         tensors = request.tensors
         wanted = may_require_grad(tuple(tensors)) and tuple([each.requires_grad for each in tensors])
         identities = list(map(id, tensors))
         repeats = len(set(identities)) < len(identities) and tuple(map(identities.index, identities))
         key = request.signature, wanted, repeats, state.autocast, dtypes.get_default_dtype(), context
-        variants = self._variants.get(key, ())
-        for thorough in (False, True):
-            for variant in variants:
-                binding = variant.trace.bind(request, thorough)
-                if binding is None:
-                    continue
-                if variant is not self.latest:
-                    self._promote(key, variant, request)
-                self._streak = None
-                try:
-                    return self._run(variant, request, binding)
-                except Overlap:
-                    continue
-        return self._compile_and_run(key, request, compile)
-
-    @staticmethod
-    def _run(variant: Variant, request: Request, binding: Binding) -> Any:
-        if variant.trace.failure is not None:
-            raise Uncompilable(TraceError(variant.trace.failure))
-        return variant.run(request, binding)
+        while True:
+            variants = self._variants.get(key, ())
+            for thorough in (False, True):
+                for variant in variants:
+                    binding = variant.trace.bind(request, thorough)
+                    if binding is None:
+                        continue
+                    if variant is not self.latest:
+                        self._promote(key, variant, request)
+                    self._streak = None
+                    if variant.trace.failure is not None:
+                        raise TraceError(variant.trace.failure)
+                    try:
+                        return variant.run(request, binding)
+                    except Overlap:
+                        # A new trace helps only where tensors that were apart have become the very same memory.
+                        if place_count([*tensors, *binding.state]) == variant.trace.place_count:
+                            raise self._overlap() from None
+            with compiling():
+                # Otherwise another thread has compiled meanwhile.
+                if self._variants.get(key, ()) is variants:
+                    variant, binding = self._add(key, request, compile)
+                    break
+        try:
+            return variant.run(request, binding)
+        except Overlap:
+            raise self._overlap() from None
 
     def _promote(self, key: Hashable, variant: Variant, request: Request) -> None:
         with _lock:
@@ -118,27 +126,21 @@ class Cache:
                 self._variants.popitem(last=False)
             self.latest, self._signature = variant, request.signature
 
-    def _compile_and_run(self, key: Hashable, request: Request, compile: Callable[[Request], Variant]) -> Any:
-        with compiling():
-            self._count_recompile(request)
-            variant = compile(request)
-            trace = variant.trace
-            binding, trace.guard.first = trace.guard.first, None
-            if trace.is_reusable:
-                self._promote(key, variant, request)
-        if trace.failure is not None:
-            raise Uncompilable(vars(trace).pop("error"))
-        assert binding is not None
-        try:
-            return variant.run(request, binding)
-        except Overlap:
+    def _add(self, key: Hashable, request: Request, compile: Callable[[Request], Variant]) -> tuple[Variant, Binding]:
+        self._count_recompile(request)
+        variant = compile(request)
+        trace = variant.trace
+        binding = vars(trace.guard).pop("first")
+        if trace.is_reusable:
             self._promote(key, variant, request)
-            self._variants[key].remove(variant)
-        raise Uncompilable(
-            TraceError(
-                f"{self.subject} changes a tensor in place that shares memory with another of its inputs, which a "
-                "compiled graph cannot repeat; clone() one of them, or pass one tensor and take the views inside"
-            )
+        if trace.failure is not None:
+            raise vars(trace).pop("error")
+        return variant, binding
+
+    def _overlap(self) -> TraceError:
+        return TraceError(
+            f"{self.subject} changes a tensor in place that shares memory with another of its inputs, which a "
+            "compiled graph cannot repeat; clone() one of them, or pass one tensor and take the views inside"
         )
 
     def _count_recompile(self, request: Request) -> None:
@@ -156,7 +158,7 @@ class Cache:
         count = self._streak[2] + 1 if self._streak and self._streak[0] == name and self._streak[1] != after else 1
         self._streak = name, after, count
         if count >= MOST_RECOMPILES:
-            raise Uncompilable(
+            raise (
                 TraceError(
                     f"{self.subject} would be compiled again at every call, since `{name}` keeps changing (from "
                     f"{shown(before)} to {shown(after)}); keep a changing value in a tensor, or use it outside"

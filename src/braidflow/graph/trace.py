@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from braidflow.core.meta import TensorMeta
@@ -11,7 +11,7 @@ from braidflow.graph.ir import Computation, Value
 from braidflow.graph.placement import overlaps_itself
 from braidflow.graph.python import effects
 from braidflow.graph.python.arguments import OBJECT, Request, by_path
-from braidflow.graph.python.guard import Binding, Guard, add_arguments
+from braidflow.graph.python.guard import Binding, Guard, add_arguments, add_root
 from braidflow.graph.python.holders import spelled
 from braidflow.graph.python.results import Call, Templates
 from braidflow.graph.python.survey import Survey
@@ -19,10 +19,28 @@ from braidflow.graph.python.usage import Usage
 from braidflow.graph.tracer import Tracer
 from braidflow.ops.generator import advance, as_int64
 from braidflow.tensor import Tensor
-from braidflow.tensor.state import traced_by
+from braidflow.tensor.state import state, traced_by
 
 # It gets the traced tensors that the call hands back, may trace more, and returns further values to compute.
 Conclusion = Callable[[Sequence[Tensor]], Sequence[Value]]
+_STRIDE_READERS = ("as_strided", "as_strided_", "stride", "is_contiguous")
+
+
+def place_count(tensors: Iterable[Tensor]) -> int:
+    """How many are left once those that show the very same memory are merged."""
+    return len({(id(each._storage), each._offset, each._layout) for each in tensors})
+
+
+def _run_watched(tracer: Tracer, survey: Survey, run: Callable[[], Any]) -> Any:
+    def notice(keys: Iterable[Hashable] = ()) -> None:
+        survey.notice(keys)
+        # What it yields could not be put back, so the trace ends before the code gets to it.
+        if survey.iterator is not None:
+            tracer.refuse(f"uses the iterator `{spelled(survey.iterator)}`", "pass a list, or its next item")
+
+    notice()
+    with survey.usage.watching(notice):
+        return run()
 
 
 class Trace:
@@ -51,21 +69,19 @@ class Trace:
         survey = Survey(usage)
         add_arguments(survey, request, parameters)
         containers = {id(each) for each in survey.objects if not isinstance(each, Tensor)}
-        survey.add(request.root, "self")
+        has_objects = OBJECT in request.signature or any(map(vars, request.tensors))
+        add_root(survey, request)
+        # Hooks for saved tensors that are set up outside must not get traced ones.
+        packing, state.packing = state.packing, None
         try:
             given = self._capture(tracer, request, parameters)
             with traced_by(tracer):
-                with usage.watching(survey.notice):
-                    result = run()
+                result = _run_watched(tracer, survey, run)
                 templates = Templates(tracer, survey)
                 self._result, done = templates.of(result, is_graph), effects.Effects(survey, templates)
                 outputs = [tracer.value(each) for each in templates.outputs]
-                with usage.watching(survey.notice):
-                    further = conclude(templates.outputs)
-                if effects.identities(effects.find_changes(survey)) != effects.identities(done.changes):
-                    tracer.refuse("changes Python objects in its backward pass", "use hooks outside it")
-                if effects.undo_draws(survey):
-                    tracer.refuse("draws from Python's or NumPy's random generator", "use braidflow's random ops")
+                further = _run_watched(tracer, survey, lambda: conclude(templates.outputs))
+                effects.check_repeatable(tracer, survey, done)
             if tracer.failure is not None:
                 raise tracer.failure
         except Exception:
@@ -73,18 +89,20 @@ class Trace:
                 raise
             self.failure, self.error = str(tracer.failure), tracer.failure
         finally:
-            effects.undo(effects.find_changes(survey))
-            effects.undo_draws(survey)
+            effects.undo(survey)
+            # The error's frames refer to the tracer.
+            state.packing, tracer.failure = packing, None
         self.is_reusable = usage.is_complete
         if self.failure is not None:
-            self.guard = Guard(functools.partial(Survey, usage), request, parameters, OBJECT in request.signature)
+            self.guard = Guard(functools.partial(Survey, usage), request, parameters, has_objects)
             return
         arguments = set(map(id, request.tensors))
-        state = [entry for key, entry in tracer.captured.items() if key not in arguments]
-        for real, _, value in state:
+        outside = [entry for key, entry in tracer.captured.items() if key not in arguments]
+        for real, _, value in outside:
             value.name = spelled(survey.names.get(id(real))).removeprefix("self.")
-        self.computation = tracer.computation([*given, *(value for *_, value in state)], [*outputs, *further])
+        self.computation = tracer.computation([*given, *(value for *_, value in outside)], [*outputs, *further])
         self.output_count = len(outputs)
+        self.place_count = place_count([*request.tensors, *(real for real, *_ in outside)])
         self._draws = [(generator, len(keys) - 1) for generator, keys in tracer.draws.items()]
         self._effects, self._once = (done.replayed, done.counts) if is_graph else (done.replayed + done.counts, [])
         firsts: dict[int, Tensor] = {}
@@ -93,12 +111,12 @@ class Trace:
             functools.partial(Survey, usage, done.ignored, done.tallies),
             request,
             parameters,
-            OBJECT in request.signature or any(id(each) in containers for each in templates.references),
-            [real for real, *_ in state],
+            has_objects or any(id(each) in containers for each in templates.references),
+            [real for real, *_ in outside],
             templates.references,
             [(first, second) for first, second in merged if first is not second],
         )
-        exact = tracer.writes_inputs(given)
+        exact = tracer.writes_inputs(given) or any(map(usage.has_called, _STRIDE_READERS))
         self._strides = [
             (position, value.layout.strides)
             for position, value in enumerate(given)

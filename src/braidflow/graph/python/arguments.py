@@ -73,7 +73,7 @@ def structure(entry: Any) -> str:
 
 
 class Request(NamedTuple):
-    """A call. `root` is the function, module or graph whose state the code can reach."""
+    """A call. `root` is the function, module, graph or (method, module) whose state the code can reach."""
 
     root: Any
     arguments: tuple[Any, ...]

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from braidflow.graph.python.holders import MISSING, Holder, assign, entries, refill
+from braidflow.graph.python.holders import MISSING, Holder, assign, entries, refill, spelled
 from braidflow.graph.python.results import Call, Templates
 from braidflow.graph.python.survey import Survey, generator_state
 from braidflow.graph.python.usage import CELL
+from braidflow.graph.tracer import Tracer
 
 Changes = list[tuple[Holder, dict[Any, Any]]]
 # It computes the new values, and returns what stores them: one effect must not see another's.
@@ -29,30 +30,41 @@ def find_changes(survey: Survey) -> Changes:
     usage, found = survey.usage, []
     for holder in survey.holders:
         changes = holder.changes()
-        if holder.scope is not None and holder.owner not in usage.open:
+        if holder.scope is not None and not usage.is_open(holder.owner):
             changes = {name: value for name, value in changes.items() if _key(holder, name) in usage.stored}
         found += [(holder, changes)] if changes else []
     return found
 
 
-def identities(changes: Changes) -> list[dict[Any, int]]:
+def _identities(changes: Changes) -> list[dict[Any, int]]:
     return [{name: id(value) for name, value in changed.items()} for _, changed in changes]
 
 
-def undo(changes: Changes) -> None:
-    for holder, changed in changes:
+def _has_drawn(generator: Any, state: Any) -> bool:
+    with np.printoptions(threshold=1 << 20):
+        return repr(generator_state(generator)) != repr(state)
+
+
+def check_repeatable(tracer: Tracer, survey: Survey, done: Effects) -> None:
+    """Refuses the changes that later calls could not make."""
+    if _identities(find_changes(survey)) != _identities(done.changes):
+        tracer.refuse("changes Python objects in its backward pass", "use hooks outside it")
+    if any(_has_drawn(*each) for each in survey.generators):
+        tracer.refuse("draws from Python's or NumPy's random generator", "use braidflow's random ops")
+    for array, contents in survey.arrays:
+        if array.tobytes() != contents:
+            tracer.refuse(f"changes the NumPy array `{spelled(survey.names[id(array)])}`", "keep it in a tensor")
+
+
+def undo(survey: Survey) -> None:
+    for holder, changed in find_changes(survey):
         holder.restore(changed)
-
-
-def undo_draws(survey: Survey) -> bool:
-    """Whether the code drew from Python's or NumPy's random generators."""
-    drawn = False
     for generator, state in survey.generators:
-        with np.printoptions(threshold=1 << 20):
-            if repr(generator_state(generator)) != repr(state):
-                generator_state(generator, state)
-                drawn = True
-    return drawn
+        if _has_drawn(generator, state):
+            generator_state(generator, state)
+    for array, contents in survey.arrays:
+        if array.tobytes() != contents and not array.dtype.hasobject:
+            array[...] = np.ndarray(array.shape, array.dtype, contents)
 
 
 def _add(target: Any, amounts: dict[Any, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from braidflow._native import unchanged
 from braidflow.core.meta import TensorMeta
 from braidflow.graph.python.arguments import Request
-from braidflow.graph.python.survey import Survey, checksum
+from braidflow.graph.python.survey import Survey
 from braidflow.tensor import Tensor
 
 
@@ -27,6 +27,11 @@ def add_arguments(survey: Survey, request: Request, parameters: Sequence[str]) -
         survey.add(value, parameters[index] if index < len(parameters) else f"args[{index}]")
     for name, value in request.keywords.items():
         survey.add(value, name)
+
+
+def add_root(survey: Survey, request: Request) -> None:
+    for each in request.root if type(request.root) is tuple else [request.root]:
+        survey.add(each, "self")
 
 
 def _same_place(first: Tensor, second: Tensor) -> bool:
@@ -85,13 +90,14 @@ class Guard:
         ]
         self._facts, self._paths, self._pinned = survey.facts, survey.paths, survey.pinned
         self._binding: Binding | None = None
-        self.first: Binding | None = self._adopt(survey, request)
+        # For the call that was traced, which takes it away.
+        self.first = self._adopt(survey, request)
 
     def _walk(self, request: Request) -> Survey:
         survey = self._new_survey()
         if self._walks_arguments:
             add_arguments(survey, request, self._parameters)
-        survey.add(request.root, "self")
+        add_root(survey, request)
         survey.notice()
         for each in self._extra:
             survey.add(each, "a captured value")
@@ -121,7 +127,7 @@ class Guard:
 
     @staticmethod
     def _arrays_changed(binding: Binding) -> bool:
-        return any(checksum(array) != known for array, known in binding.arrays)
+        return any(array.tobytes() != known for array, known in binding.arrays)
 
     def references(self, request: Request, binding: Binding) -> Sequence[Any]:
         if not self._references:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from braidflow._native import new_tensor
 from braidflow.graph.python.holders import MISSING
-from braidflow.graph.python.survey import PLAIN, Survey
+from braidflow.graph.python.survey import PLAIN, Survey, is_users
 from braidflow.graph.tracer import Memory, Tracer
 from braidflow.tensor import Tensor
 
@@ -23,6 +25,8 @@ class Call(NamedTuple):
 
 
 Template = Callable[[Call], Any]
+# They may hide traced tensors, or be used up.
+_UNCOPIABLE = (Iterator, MappingView, types.FunctionType, types.MethodType, functools.partial)
 
 
 class Templates:
@@ -46,7 +50,7 @@ class Templates:
         if isinstance(value, Tensor):
             self.tensor_count += 1
             return self._tensor(value, copies_tensors)
-        if value is MISSING or isinstance(value, (*PLAIN, type, types.FunctionType, types.ModuleType)):
+        if value is MISSING or isinstance(value, (*PLAIN, type, types.ModuleType)):
             return lambda call: value
         is_container = isinstance(value, tuple | list | dict)
         if id(value) in self._survey.positions and not (copies_tensors and is_container):
@@ -75,7 +79,14 @@ class Templates:
         kind = type(value)
         if isinstance(value, np.ndarray):
             return lambda call: value.copy()
-        if isinstance(value, tuple | list | set):
+        if kind is collections.deque:
+            most, listed = value.maxlen, [of(each) for each in value]
+            return lambda call: collections.deque([item(call) for item in listed], most)
+        if kind is types.FunctionType and not value.__closure__ and not value.__defaults__:
+            return lambda call: value
+        if isinstance(value, _UNCOPIABLE):
+            self._tracer.refuse(f"returns or stores a new {kind.__name__} object", "use tuples, lists or dicts")
+        if isinstance(value, tuple | list | set | frozenset):
             make, items = getattr(kind, "_make", kind), [of(each) for each in value]
             return lambda call: make([item(call) for item in items])
         entries = {key: of(each) for key, each in value.items()} if isinstance(value, dict) else {}
@@ -90,15 +101,21 @@ class Templates:
         ]
         known = self.tensor_count
         attributes = {name: of(getattr(value, name)) for name in [*getattr(value, "__dict__", ()), *slots]}
-        if not isinstance(value, dict) and known == self.tensor_count:
+        if not isinstance(value, dict) and known == self.tensor_count and not (attributes and is_users(kind)):
             return lambda call: value
+        # The original may hold the call's inputs.
+        blank = _filled(value, dict.fromkeys(attributes), dict.fromkeys(entries))
+        return lambda call: _filled(
+            blank,
+            {name: attribute(call) for name, attribute in attributes.items()},
+            {key: entry(call) for key, entry in entries.items()},
+        )
 
-        def rebuild(call: Call) -> Any:
-            made = copy.copy(value)
-            for name, attribute in attributes.items():
-                object.__setattr__(made, name, attribute(call))
-            for key, entry in entries.items():
-                made[key] = entry(call)
-            return made
 
-        return rebuild
+def _filled(original: Any, attributes: dict[str, Any], entries: dict[Any, Any]) -> Any:
+    made = copy.copy(original)
+    for name, attribute in attributes.items():
+        object.__setattr__(made, name, attribute)
+    for key, entry in entries.items():
+        made[key] = entry
+    return made

@@ -8,10 +8,10 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import io
 import random
 import sys
 import types
-import zlib
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -20,7 +20,7 @@ import numpy as np
 from braidflow.core.devices import device
 from braidflow.core.dtypes import dtype
 from braidflow.graph.python.holders import Holder, Path, spelled
-from braidflow.graph.python.usage import ATTRIBUTE, CELL, Usage, is_library
+from braidflow.graph.python.usage import ATTRIBUTE, CELL, Usage, is_library, openers
 from braidflow.tensor import Tensor
 from braidflow.tensor.nodes import AccumulateGrad, Hooks
 
@@ -52,14 +52,15 @@ def plain_fact(value: Any) -> tuple[type, Any]:
     return type(value), repr(value) if isinstance(value, float | complex | np.generic) else value
 
 
-def checksum(array: np.ndarray) -> Hashable:
-    return array.shape, array.dtype, zlib.crc32(array.tobytes())
-
-
 def _is_library(module: str) -> bool:
     return is_library(
         getattr(sys.modules.get(module), "__file__", None) or "<frozen" * (module in sys.builtin_module_names)
     )
+
+
+def is_users(kind: type) -> bool:
+    """Whether the attributes of its instances are the user's own state."""
+    return kind is types.SimpleNamespace or kind.__name__ == "Namespace" or not _is_library(kind.__module__)
 
 
 class Survey:
@@ -76,7 +77,9 @@ class Survey:
         self.pinned: list[Any] = []
         self.holders: list[Holder] = []
         self.guards: list[tuple[Any, ...]] = []
-        self.arrays: list[tuple[np.ndarray, Hashable]] = []
+        self.arrays: list[tuple[np.ndarray, bytes]] = []
+        # Where an iterator was met that hides its position.
+        self.iterator: Path = None
         # Python's and NumPy's, each with its state.
         self.generators: list[tuple[Any, Any]] = []
         self._scopes: set[int] = set()
@@ -125,14 +128,15 @@ class Survey:
     def _hold(self, holder: Holder) -> None:
         self._register(holder.target, holder.path)
         self.holders.append(holder)
-        usage, is_open = self.usage, holder.owner in self.usage.open or holder.owner is Hooks
+        usage, is_open = self.usage, self.usage.is_open(holder.owner) or holder.owner is Hooks
         for name in holder.held:
             key = self._key(holder, name)
             if is_open or name in _ALWAYS or key in usage.read or key in usage.tallied or key in usage.stored:
                 self._follow(holder, name)
             else:
                 self._waiting[key].append((holder, name))
-                self._waiting[holder.owner].append((holder, name))
+                for opener in openers(holder.owner):
+                    self._waiting[opener].append((holder, name))
 
     def _follow(self, holder: Holder, name: str) -> None:
         key, value = self._key(holder, name), holder.held[name]
@@ -162,13 +166,16 @@ class Survey:
         if isinstance(value, dict | list | set | collections.deque):
             return self._visit_container(value, path, key)
         if isinstance(value, np.ndarray):
-            self.arrays.append((value, checksum(value)))
-            return self.arrays[-1][1]
+            self.arrays.append((value, value.tobytes()))
+            return kind, value.shape, value.dtype, self.arrays[-1][1]
         if kind is types.FunctionType:
             return self._visit_function(value, path)
         if isinstance(value, type | types.ModuleType):
             self._visit_namespace(value, path)
         elif not self._note_generator(value) and self._visit_attributes(value, path):
+            return kind
+        elif hasattr(kind, "__next__") and not isinstance(value, io.IOBase):
+            self.iterator = path
             return kind
         self.pinned.append(value)
         return kind, id(value)
@@ -179,11 +186,8 @@ class Survey:
         if type(tensor._node) is AccumulateGrad:
             self.guards.append((tensor._node, (tensor._node.hooks,), ("hooks",)))
             self._queue += [(tensor._node.hooks, (path, ".{}", "hooks"), None)] if tensor._node.hooks else []
-        if vars(tensor):
-            self._hold(Holder(vars(tensor), path, ATTRIBUTE))
-        # A parameter is not interchangeable with its like: optimizers know it by identity.
-        self.pinned += [tensor] if type(tensor) is not Tensor else []
-        return tensor._layout.meta, tensor._requires_grad, type(tensor) is not Tensor and id(tensor)
+        self._hold(Holder(vars(tensor), path, ATTRIBUTE))
+        return tensor._layout.meta, tensor._requires_grad, type(tensor)
 
     def _visit_container(self, container: Any, path: Path, key: Any) -> Any:
         if key in self._tallies:
@@ -242,10 +246,7 @@ class Survey:
         if slots:
             self._hold(Holder(value, path, ATTRIBUTE, slots, kind))
         self._queue.append((kind, (path, ".{}", "__class__"), None))
-        is_record = kind is types.SimpleNamespace or kind.__name__ == "Namespace"
-        return (has_dict or bool(slots)) and (
-            is_record or not _is_library(kind.__module__) or "braidflow." in kind.__module__
-        )
+        return (has_dict or bool(slots)) and (is_users(kind) or "braidflow." in kind.__module__)
 
     def _note_generator(self, value: Any) -> bool:
         is_numpy = type(value).__module__.startswith("numpy.random.")

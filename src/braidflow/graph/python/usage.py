@@ -21,6 +21,10 @@ ATTRIBUTE, CELL, _GLOBAL = "attribute", "cell", "global"
 
 _SCOPES = {"ATTR": ATTRIBUTE, "METHOD": ATTRIBUTE, "DEREF": CELL, "GLOBAL": _GLOBAL}
 _LAYERS = tuple(os.path.join(PACKAGE, *parts, "") for parts in (["nn", "modules"], ["models"]))
+# The one global variable of our layers that users change.
+_HOOKS_OF_ALL = "EVERY_MODULE"
+# These compute only the names of a module's own tables.
+_TABLE_KEEPERS = tuple(os.path.join("modules", name) for name in ("tree.py", "state.py", "module.py"))
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 # What follows the load in `name += 1`, `name[0] += 1` and `name.append(...)`.
 _TALLY = re.compile(r"(constant (copy )+item )?constant \+= |append ")
@@ -36,8 +40,8 @@ class _Names(NamedTuple):
     read: set[Key]
     stored: set[Key]
     tallied: set[Key]
-    # It computes the name of an attribute.
-    is_dynamic: bool
+    # The variables whose attributes it reaches by computed names. None stands for any other object.
+    opened: set[str | None]
 
 
 def _word(instruction: dis.Instruction) -> str:
@@ -50,29 +54,53 @@ def _word(instruction: dis.Instruction) -> str:
 @functools.lru_cache(maxsize=4096)
 def _names(code: CodeType) -> _Names:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    read, stored, tallied, is_dynamic = {(ATTRIBUTE, code.co_name)}, set[Key](), set[Key](), False
+    names = _Names({(ATTRIBUTE, code.co_name)}, set(), set(), set())
     for position, instruction in enumerate(instructions):
         action, _, kind = instruction.opname.partition("_")
         if kind not in _SCOPES:
             continue
-        key, following = (_SCOPES[kind], instruction.argval), instructions[position + 1 : position + 8]
+        name, following = instruction.argval, instructions[position + 1 : position + 8]
         if action != "LOAD":
-            stored.add(key)
-        else:
-            (tallied if _TALLY.match(" ".join(map(_word, following)) + " ") else read).add(key)
-        if kind == "GLOBAL" and instruction.argval in ("getattr", "hasattr", "setattr", "vars"):
-            name = _constant_name(following)
-            is_dynamic |= name is None
-            (stored if instruction.argval == "setattr" else read).update([(ATTRIBUTE, name)] if name else [])
-    return _Names(read, stored, tallied, is_dynamic)  # type: ignore[arg-type]
+            names.stored.add((_SCOPES[kind], name))
+            continue
+        is_tally = _TALLY.match(" ".join(map(_word, following)) + " ")
+        (names.tallied if is_tally else names.read).add((_SCOPES[kind], name))
+        if name == "__dict__":
+            names.opened.add(_variable([instructions[position - 1]]))
+        elif name in ("asdict", "astuple", "attrgetter"):
+            names.opened.add(None)
+        elif kind == "GLOBAL" and name in ("getattr", "hasattr", "setattr", "delattr", "vars"):
+            target, key = _first_arguments(instructions[position + 1 :])
+            if [each.opname for each in key] == ["LOAD_CONST"]:
+                (names.stored if name in ("setattr", "delattr") else names.read).add((ATTRIBUTE, key[0].argval))
+            else:
+                names.opened.add(_variable(target))
+    return names
 
 
-def _constant_name(arguments: list[dis.Instruction]) -> str | None:
-    """The second argument of a call such as `getattr(self.config, "name")`, if it is a constant."""
-    rest = [each for each in arguments[1:] if each.opname not in ("LOAD_ATTR", "PUSH_NULL")]
-    is_joined = any(each.opname.startswith(("FORMAT", "BINARY", "LOAD_METHOD")) for each in rest[1:3])
-    is_text = rest and rest[0].opname == "LOAD_CONST" and isinstance(rest[0].argval, str)
-    return rest[0].argval if is_text and not is_joined else None
+def _variable(expression: list[dis.Instruction]) -> str | None:
+    loads = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL")
+    return expression[0].argval if len(expression) == 1 and expression[0].opname in loads else None
+
+
+def _first_arguments(following: list[dis.Instruction]) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
+    """The code of a call's first two arguments, unless it branches. Each ends where the stack last has its depth."""
+    depth, ends = 0, {}
+    for position, instruction in enumerate(following, 1):
+        if "JUMP" in instruction.opname:
+            return [], []
+        depth += dis.stack_effect(instruction.opcode, instruction.arg)
+        if depth <= 0:
+            break
+        ends[depth] = position
+    return following[: ends.get(1, 0)], following[ends.get(1, 0) : ends.get(2, 0)]
+
+
+def openers(kind: type | None) -> list[type]:
+    """The entries of `Usage.open` that apply to an object of this class. Optimizers change at each step."""
+    if kind is None:
+        return []
+    return [kind] if any(base.__module__.startswith("braidflow.optim.") for base in kind.__mro__) else [kind, object]
 
 
 def is_library(file: str) -> bool:
@@ -89,11 +117,19 @@ class Usage:
         self.stored: set[Key] = set()
         # Counters and logs: the code only adds to them.
         self.tallied: set[Key] = set()
-        # Classes whose methods compute attribute names, so that any attribute may matter.
+        # Classes whose attributes the code reaches by computed names, so that any may matter; `object` for all.
         self.open: set[type] = set()
         self.scopes: dict[int, dict[str, Any]] = {}
+        # The library functions that have run.
+        self._called: set[str] = set()
         # False if a debugger took over on the way.
         self.is_complete = True
+
+    def has_called(self, method: str) -> bool:
+        return method in self._called and (ATTRIBUTE, method) in self.read
+
+    def is_open(self, kind: type | None) -> bool:
+        return bool(self.open) and not self.open.isdisjoint(openers(kind))
 
     def learn(self, frame: FrameType) -> Iterable[Hashable]:
         """The keys and classes that the frame's code may use."""
@@ -104,12 +140,14 @@ class Usage:
             keys = {(scope, name) if kind is _GLOBAL else (kind, name) for kind, name in keys}
             known |= keys
             used += keys
-        if not is_ours:
+        if not is_ours or (_GLOBAL, _HOOKS_OF_ALL) in names.read:
             self.scopes[scope] = frame.f_globals
-        # Apart from `forward`, our modules compute only the names of their own tables.
-        if names.is_dynamic and (not is_ours or code.co_name == "forward"):
-            used.append(type(frame.f_locals.get("self")))
-            self.open.add(type(frame.f_locals.get("self")))
+        for name in names.opened:
+            if not is_ours or (name == "self" and not code.co_filename.endswith(_TABLE_KEEPERS)):
+                is_local = name in code.co_varnames + code.co_cellvars + code.co_freevars
+                variables = frame.f_locals if is_local else frame.f_globals
+                used.append(type(variables[name]) if name and name in variables else object)
+                self.open.add(used[-1])
         return used
 
     @contextlib.contextmanager
@@ -119,6 +157,8 @@ class Usage:
         finished: set[int] = set()
         codes: list[CodeType] = []
         imports: list[FrameType] = []
+        # Python removes a trace function that raises.
+        raised: list[None] = []
 
         def on_import_event(frame: FrameType, event: str, argument: Any) -> Any:
             if event == "return":
@@ -132,9 +172,15 @@ class Usage:
                 if code.co_name == "_find_and_load":
                     imports.append(frame)
                     return on_import_event
-                if not (skipped := is_library(code.co_filename)):
-                    notify(self.learn(frame))
-                if skipped or not _names(code).is_dynamic:
+                if skipped := is_library(code.co_filename):
+                    self._called.add(code.co_name)
+                else:
+                    try:
+                        notify(self.learn(frame))
+                    except BaseException:
+                        raised.append(None)
+                        raise
+                if skipped or not _names(code).opened:
                     finished.add(id(code))
                     codes.append(code)
             if previous is None:
@@ -148,8 +194,8 @@ class Usage:
         try:
             yield
         finally:
-            self.is_complete &= sys.gettrace() is on_call
-            if sys.gettrace() is on_call:
+            self.is_complete &= bool(raised) or sys.gettrace() is on_call
+            if sys.gettrace() in (on_call, None):
                 sys.settrace(previous)
             # It refers to itself, and to all that the trace has seen.
             on_call = notify = None  # type: ignore[assignment]

@@ -7,10 +7,10 @@ import copy
 import functools
 import itertools
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from braidflow.graph.cache import Cache, Uncompilable, parameter_names
+from braidflow.graph.cache import Cache, parameter_names
 from braidflow.graph.python.arguments import Request, Signature, flatten
 from braidflow.nn.graph import report
 from braidflow.nn.graph.config import GraphConfig, positive
@@ -132,24 +132,24 @@ class Graph:
             with no_grad():
                 return self.build(*arguments, **keywords)
         tensors, signature = flatten(arguments, keywords)
-        if signature != self.__signature and self.__signature is not None and not self.__is_dynamic:
-            check_inputs(setup.name, self.__cache.parameters, self.__signature, signature)
         context = setup.config.amp_dtype, setup.config.accumulation_steps, setup.scaler, not setup.optimizers
-        try:
-            result = self.__cache.call(Request(self, arguments, keywords, tensors, signature), context, self.__compile)
-        except Uncompilable as refusal:
-            raise refusal.args[0] from None
+        result = self.__cache.call(Request(self, arguments, keywords, tensors, signature), context, self.__compile)
         if self.__signature is None:
             self.__signature = signature
         return result
 
     def __compile(self, request: Request) -> Step:
+        # The cache holds only signatures that have passed this check, so finding a call there is checking it.
+        if not self.__is_dynamic:
+            if self.__signature is None:
+                self.__cache.clear()
+            else:
+                check_inputs(self.name, self.__cache.parameters, self.__signature, request.signature)
         return Step(self.__setup, self.build, request, self.__cache.parameters)
 
     def __parts(self) -> dict[str, Any]:
-        """The keys with a dot cannot be attributes' names."""
         setup = self.__setup
-        parts = {name: value for name, value in vars(self).items() if isinstance(value, Module | Tensor)}
+        parts = dict(_held(vars(self).items()))
         scalers = [setup.scaler] if setup.scaler is not None else []
         for kind, members in (
             ("optimizer", setup.optimizers),
@@ -190,6 +190,16 @@ class Graph:
         kind = "training" if self.training else "inference"
         body = textwrap.indent("\n".join(lines), "  ")
         return f"{self.name}: {kind} graph, {'compiled' if self.is_compiled else 'not compiled yet'} (\n{body}\n)"
+
+
+def _held(items: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Module | Tensor]]:
+    for name, value in items:
+        if isinstance(value, Module | Tensor):
+            yield f"{prefix}{name}", value
+        elif isinstance(value, list | tuple | dict):
+            members = value.items() if isinstance(value, dict) else enumerate(value)
+            # Tensors in containers are mostly logs, whose length a fresh graph would not match.
+            yield from _held([each for each in members if type(each[1]) is not Tensor], f"{prefix}{name}.")
 
 
 @no_grad()

@@ -11,7 +11,7 @@ _DYNAMIC = "decorate __init__ with @nn.Graph.with_dynamic_input_shape() to compi
 
 
 def check_inputs(name: str, parameters: Sequence[str], expected: Signature, actual: Signature) -> None:
-    """For signatures that are not equal: they may still differ only in Python values, or in the order of keys."""
+    """The signatures may differ in Python values, or in the order of keys."""
     old, new = by_path(expected, parameters), by_path(actual, parameters)
     for path in old | new:
         before, after = old.get(path), new.get(path)

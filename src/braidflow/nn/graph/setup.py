@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 from typing import Any
 
 from braidflow import _native
@@ -16,11 +17,14 @@ class Setup:
         self.schedulers: list[Any] = []
         self.scaler: Any = None
         self.debug_level = -1
+        # Steps that threads take at once would mix up the optimizers' counts and gradients.
+        self.stepping = threading.RLock()
         # The VM's sequence number after each of the latest calls.
         self._in_flight: collections.deque[int] = collections.deque()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_in_flight": collections.deque()}
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = {name: value for name, value in vars(self).items() if name not in ("stepping", "_in_flight")}
+        return Setup, (self.name,), kept
 
     def wait_for_room(self) -> None:
         while len(self._in_flight) >= self.config.outputs_buffer_size:
@@ -33,7 +37,3 @@ class Setup:
 
     def end_call(self) -> None:
         self._in_flight.append(_native.submitted())
-        for optimizer in self.optimizers:
-            optimizer._has_stepped = True
-        for scheduler in self.schedulers:
-            scheduler.step()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,8 +33,9 @@ class Step:
         self._setup, report = setup, Report(setup.name, setup.debug_level)
         self.plan: Plan | None = None
         self._plans: dict[training.Tail | None, Plan] = {}
-        # The input that holds each tensor that has a gradient.
+        # By position, each input that has a gradient, and the input that holds its memory.
         self._trained: dict[int, Value] = {}
+        holders: dict[Value, Value] = {}
         calls: list[None] = []
 
         def differentiation(root: engine.Root) -> contextlib.AbstractContextManager[None]:
@@ -47,16 +47,18 @@ class Step:
                 raise RuntimeError(f"{setup.name} has an optimizer, so its build() must call loss.backward()")
             firsts: dict[int, Value] = {}
             gradients = []
-            for key, (_, made, value) in list(tracer.captured.items()):
-                value = firsts.setdefault(id(made._storage), value)
+            for _, made, value in list(tracer.captured.values()):
+                first = firsts.setdefault(id(made._storage), value)
                 if made._grad is not None:
-                    self._trained[key] = value
+                    holders[value] = first
                     gradients.append(tracer.value(made._grad))
             return gradients
 
         tracer = Tracer(f"{setup.name}.build", differentiation if setup.optimizers else None, report.module)
         self.trace = Trace(tracer, request, parameters, lambda: self._build(build, request), conclude, is_graph=True)
         if self.trace.failure is None:
+            positions = {value: position for position, value in enumerate(self.trace.computation.inputs)}
+            self._trained = {positions[value]: holder for value, holder in holders.items()}
             report.stage("trace", self.trace.computation)
 
     def _build(self, build: Callable[..., Any], request: Request) -> Any:
@@ -74,6 +76,9 @@ class Step:
 
     def _plan(self, tail: training.Tail | None, updates: Sequence[Update]) -> Plan:
         with compiling():
+            # Another thread may have made it meanwhile.
+            if tail in self._plans:
+                return self._plans[tail]
             report, computation = Report(self._setup.name, self._setup.debug_level), self.trace.computation
             if tail is not None:
                 computation = training.append_tail(computation, self.trace.output_count, self._trained, tail, updates)
@@ -85,54 +90,27 @@ class Step:
             return plan
 
     def run(self, request: Request, binding: Binding) -> Any:
-        setup, trace, trained = self._setup, self.trace, self._trained
+        setup = self._setup
         setup.wait_for_room()
+        if not setup.optimizers:
+            return self._run(request, binding, None)
+        with setup.stepping:
+            return self._run(request, binding, training.Stepping(setup))
+
+    def _run(self, request: Request, binding: Binding, stepping: training.Stepping | None) -> Any:
+        trace = self.trace
         inputs: list[Any] = [*request.tensors, *binding.state, *trace.draw()]
-        tail, updates, marks, later = None, list[Update](), [], []
         try:
-            if setup.optimizers:
-                checks = setup.scaler is not None and setup.scaler.is_dynamic
-                clips = []
-                for optimizer in setup.optimizers:
-                    groups = [
-                        [each for each in group["params"] if id(each) in trained] for group in optimizer.param_groups
-                    ]
-                    for group, members in zip(optimizer.param_groups, groups):
-                        if group.get("clip_grad_max_norm") is not None:
-                            limit = float(group["clip_grad_max_norm"]), float(group.get("clip_grad_norm_type", 2.0))
-                            clips.append((tuple(map(id, members)), *limit))
-                    if checks or not setup.config.fuses_updates or not training.joins_plan(optimizer):
-                        later.append((optimizer, [*itertools.chain(*groups)]))
-                    else:
-                        marks.append((optimizer, optimizer._mark()))
-                        updates += optimizer._updates(groups)
-                shapes = []
-                for rows, numbers, constants in updates:
-                    shapes.append((tuple([id(row[0]) for row in rows]), constants))
-                    for row in rows:
-                        inputs += row[1:]
-                    inputs += numbers
-                handed_out = tuple([tuple(map(id, members)) for _, members in later])
-                tail = training.Tail(tuple(clips), tuple(shapes), handed_out, checks)
-            plan = self.plan = self._plans.get(tail) or self._plan(tail, updates)
+            tail = stepping.begin(inputs, self._trained) if stepping else None
+            plan = self.plan = self._plans.get(tail) or self._plan(tail, stepping.updates if stepping else ())
             outputs = launch(plan, tuple(inputs), len(request.tensors))
         except BaseException:
             trace.undo_draw()
-            for optimizer, mark in marks:
-                optimizer._return_to(mark)
+            if stepping:
+                stepping.cancel()
             raise
         result = trace.finish(request, binding, outputs)
-        if later:
-            self._step_later(later, outputs[trace.output_count :])
-        setup.end_call()
+        if stepping:
+            stepping.end(outputs[trace.output_count :])
+        self._setup.end_call()
         return result
-
-    def _step_later(self, later: Sequence[tuple[Any, list[Tensor]]], outputs: Sequence[Tensor]) -> None:
-        scaler, remaining = self._setup.scaler, iter(outputs)
-        gradients = [[*itertools.islice(remaining, len(members))] for _, members in later]
-        flags = [bool(each) for each in remaining] or [False] * len(later)
-        for (optimizer, members), own, overflowed in zip(later, gradients, flags):
-            if not overflowed:
-                training.step_with(optimizer, members, own)
-        if scaler is not None and scaler.is_dynamic:
-            scaler.adjust(any(flags))

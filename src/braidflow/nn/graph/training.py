@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.tracer import Tracer
-from braidflow.nn.utils.clip_grad import clip_grad_norm_
+from braidflow.nn.graph.setup import Setup
+from braidflow.nn.utils.clip_grad import get_total_norm
 from braidflow.ops import namespace as ops
 from braidflow.optim import Optimizer
 from braidflow.optim.fused import FusedOptimizer, Update
 from braidflow.tensor import Tensor, engine
 from braidflow.tensor.grad_mode import no_grad
 from braidflow.tensor.state import traced_by
+
+Positions = tuple[int, ...]
 
 
 @contextlib.contextmanager
@@ -40,54 +44,126 @@ def scaled(root: engine.Root, scaler: Any, parts: int) -> Iterator[None]:
 
 
 class Tail(NamedTuple):
-    """What follows the backward pass, by the parameters' identities. Equal tails share a plan."""
+    """What follows the backward pass. Parameters go by their positions among the inputs. Equal tails share a plan."""
 
-    # Each is (parameters, greatest norm, its order).
-    clips: tuple[tuple[tuple[int, ...], float, float], ...]
+    # Each is (parameters, the order of their norm).
+    clips: tuple[tuple[Positions, float], ...]
     # Each is (parameters, the constants of their update).
-    updates: tuple[tuple[tuple[int, ...], Any], ...]
+    updates: tuple[tuple[Positions, Any], ...]
     # For each optimizer that steps after the plan, the parameters whose gradients it needs.
-    handed_out: tuple[tuple[int, ...], ...]
+    handed_out: tuple[Positions, ...]
     # A last output for each of them tells whether a gradient is not finite.
     checks: bool
 
 
-def joins_plan(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, FusedOptimizer) and optimizer._is_plain_step()
+class Stepping:
+    """The optimizers' part in one call."""
+
+    __slots__ = ("_setup", "_marks", "_later", "updates")
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._marks: list[tuple[Any, Any]] = []
+        self._later: list[tuple[Optimizer, list[Tensor]]] = []
+        self.updates: list[Update] = []
+
+    def begin(self, inputs: list[Any], trained: Iterable[int]) -> Tail:
+        """Counts a step, and adds to `inputs` each greatest norm, and then each update's state and numbers."""
+        setup, position = self._setup, {id(inputs[at]): at for at in trained}
+        checks = setup.scaler is not None and setup.scaler.is_dynamic
+        may_join = setup.config.fuses_updates and not checks
+        clips, shapes, handed_out = [], [], []
+        for optimizer in setup.optimizers:
+            groups = []
+            for group in optimizer.param_groups:
+                groups.append(members := [each for each in group["params"] if id(each) in position])
+                if members and group.get("clip_grad_max_norm") is not None:
+                    order = float(group.get("clip_grad_norm_type", 2.0))
+                    clips.append((tuple([position[id(each)] for each in members]), order))
+                    inputs.append(float(group["clip_grad_max_norm"]))
+            if may_join and isinstance(optimizer, FusedOptimizer) and optimizer._is_plain_step():
+                self._marks.append((optimizer, optimizer._mark()))
+                self.updates += optimizer._updates(groups)
+            else:
+                self._later.append((optimizer, members := [*itertools.chain(*groups)]))
+                handed_out.append(tuple([position[id(each)] for each in members]))
+        for rows, numbers, constants in self.updates:
+            shapes.append((tuple([position[id(row[0])] for row in rows]), constants))
+            for row in rows:
+                inputs += row[1:]
+            inputs += numbers
+        return Tail(tuple(clips), tuple(shapes), tuple(handed_out), checks)
+
+    def cancel(self) -> None:
+        for optimizer, mark in self._marks:
+            optimizer._return_to(mark)
+
+    def end(self, outputs: Sequence[Tensor]) -> None:
+        """`outputs` are those that the tail adds."""
+        if self._later:
+            self._step_later(iter(outputs))
+        for optimizer in self._setup.optimizers:
+            optimizer._has_stepped = True
+        for scheduler in self._setup.schedulers:
+            scheduler.step()
+
+    def _step_later(self, outputs: Iterator[Tensor]) -> None:
+        later, scaler = self._later, self._setup.scaler
+        gradients = [[*itertools.islice(outputs, len(members))] for _, members in later]
+        flags = [bool(each) for each in outputs] or [False] * len(later)
+        for (optimizer, members), own, overflowed in zip(later, gradients, flags):
+            if not overflowed:
+                _step_with(optimizer, members, own)
+        if scaler is not None and scaler.is_dynamic:
+            scaler.adjust(any(flags))
 
 
 def append_tail(
     computation: Computation, count: int, parameters: dict[int, Value], tail: Tail, updates: Sequence[Update]
 ) -> Computation:
-    """The outputs after the first `count` are the gradients of `parameters`.
-
-    The result's further inputs are each update's state and then its numbers. Its further outputs follow the tail.
-    """
+    """The outputs after the first `count` are the gradients of `parameters`. The tail's own replace them."""
     tracer = Tracer("the optimizer")
     inputs, outputs = list(computation.inputs), list(computation.outputs[:count])
+    written: dict[Value, Tensor] = {}
+    states: dict[int, Tensor] = {}
+
+    def number() -> Any:
+        made = tracer.number(0.0)
+        inputs.append(made.value)
+        return made
+
+    def state(real: Tensor) -> Tensor:
+        # A parameter that is listed twice brings its state twice, and the second input goes unused.
+        inputs.append(value := Value(real._layout))
+        if id(real) not in states:
+            states[id(real)] = written[value] = tracer.tensor(value)
+        return states[id(real)]
+
     with traced_by(tracer), no_grad():
-        written: dict[Value, Tensor] = {}
         tensors: dict[int, Tensor] = {}
-        for (key, value), gradient in zip(parameters.items(), computation.outputs[count:]):
+        for (at, value), gradient in zip(parameters.items(), computation.outputs[count:]):
             if value not in written:
                 written[value] = tracer.tensor(computation.updates.get(value, value))
-            tensors[key] = written[value].detach()
-            tensors[key]._grad = tracer.tensor(gradient)
-        flags = [_any_not_finite([tensors[key].grad for key in keys]) for keys in tail.handed_out if tail.checks]
-        for keys, most, order in tail.clips:
-            clip_grad_norm_([tensors[key] for key in keys], most, order)
-        for update in updates:
-            values = [[Value(each._layout) for each in row[1:]] for row in update.rows]
-            written |= {value: tracer.tensor(value) for row in values for value in row}
-            rows = [[tensors[id(row[0])], *(written[value] for value in own)] for row, own in zip(update.rows, values)]
-            numbers = [tracer.number(0.0) for _ in update.numbers]
-            Update(rows, numbers, update.constants).apply()
-            inputs += [*(value for row in values for value in row), *(each.value for each in numbers)]
-        outputs += [tracer.value(tensors[key].grad) for keys in tail.handed_out for key in keys]
+            tensors[at] = written[value].detach()
+            tensors[at]._grad = tracer.tensor(gradient)
+        flags = [_any_not_finite([tensors[at].grad for at in own]) for own in tail.handed_out if tail.checks]
+        for own, order in tail.clips:
+            _clip([tensors[at].grad for at in own], number(), order)
+        for (own, constants), update in zip(tail.updates, updates):
+            rows = [[tensors[at], *map(state, row[1:])] for at, row in zip(own, update.rows)]
+            Update(rows, [number() for _ in update.numbers], constants).apply()
+        outputs += [tracer.value(tensors[at].grad) for own in tail.handed_out for at in own]
         outputs += map(tracer.value, flags)
         stored = {**computation.updates, **{value: tracer.value(tensor) for value, tensor in written.items()}}
     nodes = [*computation.nodes, *(node._replace(backward=True) for node in tracer.nodes)]
     return Computation(inputs, nodes, outputs, {old: new for old, new in stored.items() if new is not old})
+
+
+def _clip(gradients: Sequence[Tensor], most: float, order: float) -> None:
+    """As `clip_grad_norm_`, which would compile the limit in."""
+    scale = ((get_total_norm(gradients, order) + 1e-6).reciprocal() * most).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.mul_(scale)
 
 
 def _any_not_finite(gradients: Sequence[Tensor]) -> Tensor:
@@ -95,7 +171,7 @@ def _any_not_finite(gradients: Sequence[Tensor]) -> Tensor:
     return ops.stack([ops.zeros(()), *((each * 0).sum().float() for each in gradients)]).sum().isnan()
 
 
-def step_with(optimizer: Optimizer, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+def _step_with(optimizer: Optimizer, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
     """The optimizer sees these gradients alone, and those of eager code stay as they were."""
     earlier = [(each, each._grad) for group in optimizer.param_groups for each in group["params"]]
     try:

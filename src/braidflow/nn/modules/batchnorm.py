@@ -96,15 +96,16 @@ class _BatchNorm(_NormBase):
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        momentum, mean, variance = self.momentum, self.running_mean, self.running_var
+        momentum: Any = self.momentum or 0.0
+        mean, variance = self.running_mean, self.running_var
         if self.training and not self.track_running_stats:
             mean = variance = None
         elif self.training and (counter := self.num_batches_tracked) is not None:
             counter.add_(1)
-            if momentum is None:
-                momentum = 1 / counter.item()
+            if self.momentum is None:
+                momentum = counter.double().reciprocal()
         from_batch = self.training or mean is None
-        return F.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum or 0.0, self.eps)
+        return F.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
 
 
 class BatchNorm1d(_BatchNorm):

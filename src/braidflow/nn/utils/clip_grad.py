@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterable
 
 from braidflow.ops import namespace as ops
+from braidflow.ops.checks import checked
 from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
 
@@ -29,12 +29,13 @@ def get_total_norm(
     order = float(norm_type)
     norms = [tensor.norm(order) for tensor in _listed(tensors)]
     total = ops.stack(norms).norm(order) if norms else ops.zeros(())
-    if error_if_nonfinite and not math.isfinite(total.item()):
-        raise RuntimeError(
-            f"the total norm of order {order} is non-finite ({total.item()}), so it cannot be clipped; "
-            "pass error_if_nonfinite=False to scale the gradients anyway"
-        )
-    return total
+    if not error_if_nonfinite:
+        return total
+    message = (
+        f"the total norm of order {order} is non-finite, so it cannot be clipped; "
+        "pass error_if_nonfinite=False to scale the gradients anyway"
+    )
+    return checked(total, total.isfinite(), message)
 
 
 @no_grad()
