@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,17 +21,19 @@ from braidflow.tensor import Tensor, apply
 _FRAME = ["shape", "parameter_shape", "dims"]
 
 
-def _standardized(input: Tensor, eps: float, shape: Shape, dims: Shape) -> tuple[Tensor, Tensor]:
-    """The input with a mean of zero and a variance of one, and the factor that gave it that variance."""
+def _standardized(input: Tensor, eps: float, shape: Shape, dims: Shape, centred: bool) -> tuple[Tensor, Tensor]:
+    """The input with a mean square of one, about its mean if `centred`, and the factor that gave it that."""
     values = widened(input).reshape(shape)
-    centred = values - values.mean(dims, True)
-    scale = (centred.square().mean(dims, True) + eps).rsqrt()
-    return centred * scale, scale
+    values = values - values.mean(dims, True) if centred else values
+    scale = (values.square().mean(dims, True) + eps).rsqrt()
+    return values * scale, scale
 
 
-def _forward(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *frame: Shape) -> Tensor:
+def _forward(
+    centred: bool, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *frame: Shape
+) -> Tensor:
     shape, parameter_shape, dims = frame
-    result = _standardized(input, eps, shape, dims)[0]
+    result = _standardized(input, eps, shape, dims, centred)[0]
     if weight is not None:
         result = result * weight.reshape(parameter_shape)
     if bias is not None:
@@ -38,12 +41,15 @@ def _forward(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: flo
     return result.reshape(input.shape).to(input.dtype)
 
 
-def _backward(incoming: Tensor, input: Tensor, weight: Tensor | None, eps: float, *frame: Shape) -> tuple[Tensor, ...]:
+def _backward(
+    centred: bool, incoming: Tensor, input: Tensor, weight: Tensor | None, eps: float, *frame: Shape
+) -> tuple[Tensor, ...]:
     shape, parameter_shape, dims = frame
-    standard, scale = _standardized(input, eps, shape, dims)
+    standard, scale = _standardized(input, eps, shape, dims, centred)
     grad = widened(incoming).reshape(shape)
     inner = grad if weight is None else grad * weight.reshape(parameter_shape)
-    of_input = (inner - inner.mean(dims, True) - standard * (inner * standard).mean(dims, True)) * scale
+    mean = inner.mean(dims, True) if centred else 0
+    of_input = (inner - mean - standard * (inner * standard).mean(dims, True)) * scale
     of_parameters = (each.sum_to_size(parameter_shape) for each in (grad * standard, grad))
     return of_input.reshape(input.shape).to(input.dtype), *of_parameters
 
@@ -53,14 +59,14 @@ def _infer_backward(incoming: TensorMeta, input: TensorMeta, *rest: Any) -> tupl
     return input, parameter, parameter
 
 
-def _record(name: str, keeps_format: bool) -> Op:
+def _record(name: str, keeps_format: bool, centred: bool = True) -> Op:
     backward = Op(
         f"{name}_backward",
         ["incoming", "input", "weight", "eps"],
         _FRAME,
         infer=_infer_backward,
         linear=[["incoming"]],
-        decomposition=_backward,
+        decomposition=functools.partial(_backward, centred),
     )
 
     def infer(input: TensorMeta, weight: TensorMeta | None, bias: TensorMeta | None, *rest: Any) -> TensorMeta:
@@ -92,11 +98,12 @@ def _record(name: str, keeps_format: bool) -> Op:
             None,
         ]
 
-    inputs = ["input", "weight", "bias", "eps"]
-    return Op(name, inputs, _FRAME, infer=infer, strides=output_strides, gradient=gradient, decomposition=_forward)
+    inputs, forward = ["input", "weight", "bias", "eps"], functools.partial(_forward, centred)
+    return Op(name, inputs, _FRAME, infer=infer, strides=output_strides, gradient=gradient, decomposition=forward)
 
 
 LAYER_NORM, GROUP_NORM = _record("layer_norm", False), _record("group_norm", True)
+RMS_NORM = _record("rms_norm", True, centred=False)
 
 
 def _check_parameters(name: str, shape: Shape, *parameters: Tensor | None) -> None:
@@ -152,13 +159,11 @@ def group_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    dims, values = _last_dims("rms_norm", input, normalized_shape, weight), widened(input)
-    require_floating("rms_norm", input.dtype, NotImplementedError)
-    eps = namespace.finfo(values.dtype).eps if eps is None else eps
-    if not strides.looks_channels_last(input.shape, input.stride()):
-        values = values.contiguous()
-    result = values * (values.square().mean(dims, True) + eps).rsqrt()
-    return (result if weight is None else result * weight).to(input.dtype)
+    dims, shape = _last_dims("rms_norm", input, normalized_shape, weight), tuple(input.shape)
+    element = dtypes.arithmetic_type(require_floating("rms_norm", input.dtype, NotImplementedError))
+    eps = namespace.finfo(element).eps if eps is None else float(eps)
+    weight = weight if weight is None or weight.dtype is input.dtype else weight.to(element)
+    return apply(RMS_NORM, (input, weight, None, eps), (shape, (1,) * dims[0] + shape[dims[0] :], dims))
 
 
 @functional

@@ -16,6 +16,8 @@ from tests.ops.test_table import compare_gradients, compare_values
         ("cross_entropy", "losses", "cross_entropy_images_every_option"),
         ("nll_loss", "losses", "nll_loss_weighted"),
         ("layer_norm", "layer_norms", "layer"),
+        ("rms_norm", "layer_norms", "rms"),
+        ("scaled_dot_product_attention", "attention", "attention_bool_mask"),
         ("group_norm", "layer_norms", "group"),
         ("var_mean", "reductions", "var"),
         ("std_mean", "reductions", "std"),
