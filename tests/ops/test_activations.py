@@ -56,3 +56,13 @@ def test_training_rrelu_draws_slopes_and_differentiates_with_them():
     slopes = values.grad.numpy()
     np.testing.assert_array_equal(slopes, -result.detach().numpy())
     assert 0.1 <= slopes.min() < 0.12 and 0.28 < slopes.max() <= 0.3
+
+
+def test_gelu_is_accurate_everywhere():
+    huge = np.logspace(0, 38, 400)
+    points = np.concatenate([np.linspace(-15, 15, 300_001), huge, -huge, 1 / huge]).astype(np.float32)
+    found = []
+    for leaf, library in ((flow.tensor(points), flow), (torch.tensor(points).double(), torch)):
+        result = library.nn.functional.gelu(leaf.requires_grad_())
+        found.append([result.double(), library.autograd.grad(result.sum(), leaf)[0].double()])
+    assert_matches(*found, tolerance=(2e-7, 1.5e-7))

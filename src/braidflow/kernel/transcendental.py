@@ -88,8 +88,8 @@ def exp(x: Value) -> Value:
     return fma(excess, first, first) * second
 
 
-def softmax_exp(x: Value) -> Value:
-    """A cheaper `exp` of x <= 0, for a weight beside one of 1. Tiny ones are zero: subnormals would slow products."""
+def exp_of_negative(x: Value) -> Value:
+    """A cheaper `exp` for x <= 0. Results under 1e-28 are zero, since subnormals would slow the products after it."""
     return select(x < -64, 0, _normal_exp(x)) if x.dtype is float32 else exp(x)
 
 
@@ -147,6 +147,15 @@ def erf(x: Value) -> Value:
     near = fma(size, polynomial(x * x, coefficients.ERF_NEAR), size)
     far = 1 - _normal_exp(polynomial(_at_most(size, 4) - 1, coefficients.ERF_FAR))
     return copysign(select(size < 1, near, far), x)
+
+
+def normal_cdf(x: Value) -> Value:
+    """Its error is absolute, about 1e-7 in float32. That allows one polynomial, where `erf` needs two."""
+    if x.dtype is not float32:
+        return 0.5 + 0.5 * erf(x * sqrt(0.5))
+    size = absolute(x)
+    tail = select(size > 6, 0, _normal_exp(polynomial(size, coefficients.NORMAL_TAIL)))
+    return select(x < 0, tail, 1 - tail)
 
 
 def erfinv(x: Value) -> Value:

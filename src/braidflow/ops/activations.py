@@ -9,7 +9,7 @@ import numpy as np
 
 from braidflow.core import dtypes, shapes
 from braidflow.core.op import Op
-from braidflow.kernel import math, transcendental
+from braidflow.kernel import Value, math, transcendental
 from braidflow.ops.conditionals import dropped, kept
 from braidflow.ops.families import elementwise, floating, numeric, require_tensor, unary, zero_gradient
 from braidflow.ops.fused import activation, derivative, fused
@@ -242,7 +242,12 @@ def _gate_slope(x: Any, gate: Any, inner_slope: Any) -> Any:
 
 
 def _normal_cdf(f: Any, x: Any) -> Any:
-    return 0.5 + 0.5 * f.erf(x * scalar_math.sqrt(0.5))
+    return transcendental.normal_cdf(x) if isinstance(x, Value) else 0.5 + 0.5 * f.erf(x * scalar_math.sqrt(0.5))
+
+
+def _normal_density(f: Any, x: Any) -> Any:
+    exp = transcendental.exp_of_negative if isinstance(x, Value) else f.exp
+    return exp(-0.5 * (x * x)) * (2 * np.pi) ** -0.5
 
 
 # GELU's approximation (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper; these are the coefficients of 2u.
@@ -254,9 +259,7 @@ def _approximate_cdf(f: Any, x: Any) -> Any:
     return f.sigmoid(x * (_LINEAR + _CUBIC * (x * x)))
 
 
-_gelu_backward = derivative(
-    "gelu", lambda f, grad, x: grad * (_normal_cdf(f, x) + x * f.exp(-0.5 * (x * x)) * (2 * np.pi) ** -0.5)
-)
+_gelu_backward = derivative("gelu", lambda f, grad, x: grad * (_normal_cdf(f, x) + x * _normal_density(f, x)))
 _gelu_tanh_backward = derivative(
     "gelu_tanh", lambda f, grad, x: grad * _gate_slope(x, _approximate_cdf(f, x), _LINEAR + 3 * _CUBIC * (x * x))
 )

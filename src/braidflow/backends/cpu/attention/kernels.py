@@ -27,7 +27,7 @@ from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Pointer, Value, kernel, random
 from braidflow.kernel.math import dot, fma, maximum, minimum, select, unravel
-from braidflow.kernel.transcendental import softmax_exp
+from braidflow.kernel.transcendental import exp_of_negative
 
 # Keys whose exponentials share the loading of its constants. Like a tile, they may reach past the last key.
 _UNROLLED = 4
@@ -194,11 +194,11 @@ def _exponentiate(head: _Head, queries: _Block, keys: _Block, peaks: Pointer, to
         sums = [builder.variable(0, head.element, lanes) for _ in columns]
         for key in builder.range(keys.size):
             for column, shift, total in zip(columns, shifts, sums):
-                weight = softmax_exp(head.scores.at(key, column).load(lanes) - shift)
+                weight = exp_of_negative(head.scores.at(key, column).load(lanes) - shift)
                 head.scores.at(key, column).store(weight)
                 total.value += weight
         for column, peak, shift, total in zip(columns, largest, shifts, sums):
-            decay = softmax_exp((peaks + column).load(lanes) - shift)
+            decay = exp_of_negative((peaks + column).load(lanes) - shift)
             (totals + column).store(fma((totals + column).load(lanes), decay, total.value))
             (peaks + column).store(peak.value)
             (decays + column).store(decay)
@@ -272,7 +272,7 @@ def _differentiate_softmax(head: _Head, slopes: Matrix, means: Pointer, queries:
             place.load(lanes, mask) for place in (head.peak + first, head.reciprocal + first, means + column)
         )
         for key, factor in head.dropout_factors(first, keys):
-            weight = softmax_exp(head.scores.at(key, column).load(lanes) - peak) * reciprocal
+            weight = exp_of_negative(head.scores.at(key, column).load(lanes) - peak) * reciprocal
             slope = slopes.at(key, column).load(lanes)
             head.scores.at(key, column).store(weight if factor is None else weight * factor)
             slopes.at(key, column).store(weight * ((slope if factor is None else slope * factor) - mean) * head.scale)

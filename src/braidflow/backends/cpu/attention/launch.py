@@ -31,7 +31,7 @@ _TASKS_PER_CORE = 4
 _MOST_PARTS = 16
 _CACHE_LINE = 64
 
-_SUM = Reducer(lambda element: [(float64, 0)], add_states, lambda value: [value])
+_SUM = Reducer(lambda element: [(float64, 0)], add_states)
 _cores = functools.cache(usable_cores)
 
 
