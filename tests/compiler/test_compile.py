@@ -119,6 +119,14 @@ def test_autograd_mistakes():
         result.backward()
 
 
+def test_a_view_of_an_input_stays_a_view():
+    function = compiled(lambda x: (x[1], x.detach()))
+    for x in (flow.ones(3, 2)[1:], flow.ones(2, 2).t()):
+        row, whole = function(x)
+        row.zero_(), whole.add_(1)
+        assert x.tolist() == [[2, 2], [1, 1]]
+
+
 def test_derivatives_inside():
     def penalty(x):
         x = x.detach().requires_grad_()

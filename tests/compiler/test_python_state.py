@@ -1,12 +1,15 @@
 """Compiled code never gives an answer for Python state that has changed."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import operator
 import random
 import sys
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -124,6 +127,65 @@ def test_attributes_that_are_reached_by_computed_names(compiler, name):
     wrapped = compiler(lambda x: x * read(box, 0))
     for box.options.level1 in (3.0, 4.0):
         assert wrapped(flow.ones(())) == read(box, 0)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda options: functools.partial(vars(options).get, "gain"),
+        lambda options: functools.partial(operator.getitem, types.MappingProxyType(vars(options)), "gain"),
+        lambda options: functools.partial(lambda table: table["gain"], collections.ChainMap(vars(options))),
+        lambda options: functools.partial(lambda reference: reference().gain, weakref.ref(options)),
+    ],
+)
+def test_values_behind_pythons_own_objects(compiler, reader):
+    read, local = reader(options := Options()), threading.local()
+    wrapped = compiler(lambda x: x * read() + local.shift)
+    for options.gain, local.shift in ((3, 0), (4, 0), (4, 1)):
+        assert wrapped(flow.ones(())) == options.gain + local.shift
+
+
+def test_memoized_tensors(compiler):
+    class Table(nn.Module):
+        @functools.cached_property
+        def pair(self):
+            return flow.ones(2), flow.ones(2)
+
+        def forward(self, x):
+            return x + positions(len(x)) + sum(self.pair)
+
+    positions, model = functools.cache(lambda count: flow.arange(count)), Table()
+    for call in (compiler(model), model, compiler(model)):
+        assert call(flow.zeros(2)).tolist() == [2, 3]
+
+
+def test_logs_in_a_dict(compiler):
+    logs, name = collections.defaultdict(list), "half"
+
+    def function(x):
+        logs["double"].append(x * 2)
+        logs[name].append(x / 2)
+
+    wrapped = compiler(function)
+    with counting_plans() as plans:
+        for _ in range(2):
+            logs.clear()
+            for x in flow.arange(10.0):
+                wrapped(x)
+            assert logs == {"double": [*range(0, 20, 2)], "half": [each / 2 for each in range(10)]}
+    assert len(plans) == 2
+
+
+def test_a_view_that_is_kept_stays_a_view(compiler):
+    def function():
+        if not views:
+            views.append(table[1:, 1])
+        views[0].add_(1)
+
+    table, views = flow.zeros(4, 2)[1:], []
+    wrapped = compiler(function)
+    wrapped(), wrapped(), wrapped()
+    assert table.tolist() == [[0, 0], [0, 3], [0, 3]]
 
 
 def test_closures_defaults_and_attributes_of_arguments(compiler):

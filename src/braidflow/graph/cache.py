@@ -158,9 +158,8 @@ class Cache:
         count = self._streak[2] + 1 if self._streak and self._streak[0] == name and self._streak[1] != after else 1
         self._streak = name, after, count
         if count >= MOST_RECOMPILES:
-            raise (
-                TraceError(
-                    f"{self.subject} would be compiled again at every call, since `{name}` keeps changing (from "
-                    f"{shown(before)} to {shown(after)}); keep a changing value in a tensor, or use it outside"
-                )
+            values = f"from {shown(before)} to {shown(after)}" if shown(before) != shown(after) else shown(after)
+            raise TraceError(
+                f"{self.subject} would be compiled again at every call, since `{name}` keeps changing ({values}); "
+                "keep a changing value in a tensor, or use it outside"
             )

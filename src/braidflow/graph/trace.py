@@ -79,6 +79,7 @@ class Trace:
                 result = _run_watched(tracer, survey, run)
                 templates = Templates(tracer, survey)
                 self._result, done = templates.of(result, is_graph), effects.Effects(survey, templates)
+                done.keep_flags(tracer, request.tensors)
                 outputs = [tracer.value(each) for each in templates.outputs]
                 further = _run_watched(tracer, survey, lambda: conclude(templates.outputs))
                 effects.check_repeatable(tracer, survey, done)
@@ -116,7 +117,7 @@ class Trace:
             templates.references,
             [(first, second) for first, second in merged if first is not second],
         )
-        exact = tracer.writes_inputs(given) or any(map(usage.has_called, _STRIDE_READERS))
+        exact = tracer.writes_inputs(given) or templates.takes_views or any(map(usage.has_called, _STRIDE_READERS))
         self._strides = [
             (position, value.layout.strides)
             for position, value in enumerate(given)

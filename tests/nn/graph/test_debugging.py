@@ -84,7 +84,7 @@ def test_pending_lists_the_kernels_with_their_lines(compiler):
     listed = odb.pending()
     assert "matmul" in listed[0].op and listed[-1].op == "softmax" and listed[-1].waits_for
     assert {each.file for each in listed} == {__file__} and listed[-1].line == FIRST + 3
-    assert len(odb.step(len(listed))) == len(listed) and result.sum() == 4
+    assert len(odb.step(len(listed))) == len(listed) and result.tolist() == [[0.25] * 4] * 4
 
 
 @both_compilers
@@ -126,8 +126,8 @@ def test_the_profiler_shows_each_kernel_at_its_line():
     graph(x)
     with flow.profiler.profile() as profile, flow.profiler.record_function("steps"):
         graph(x), graph(x)
-    rows, table = {each.key: each for each in profile.key_averages()}, profile.key_averages(group_by_stack_n=1).table()
-    assert any(re.match(rf"softmax.*test_debugging.py.*{FIRST + 3}\b.* 2 ", row) for row in table.splitlines())
+    rows = {each.key: each for each in profile.key_averages(group_by_stack_n=1)}
+    assert rows["softmax"].count == 2 and re.search(f"test_debugging.py.*{FIRST + 3}", rows["softmax"].site)
     assert [each.flops >= 4 * 64**3 for name, each in rows.items() if "matmul" in name or name == "steps"] == [True] * 2
 
 

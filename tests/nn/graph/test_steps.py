@@ -238,6 +238,14 @@ def test_autograd_in_build(compute):
     following(compute)
 
 
+def test_freezing_in_build_lasts():
+    def compute(model, inputs, labels):
+        F.cross_entropy(model(inputs), labels).backward()
+        model[0].requires_grad_(not model[0].bias.requires_grad)
+
+    assert not following(compute).model[0].bias.requires_grad
+
+
 def test_hooks_record_each_step():
     def compute(model, inputs, labels):
         F.cross_entropy(model(inputs), labels).backward()

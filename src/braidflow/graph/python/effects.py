@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ import numpy as np
 from braidflow.graph.python.holders import MISSING, Holder, assign, entries, refill, spelled
 from braidflow.graph.python.results import Call, Templates
 from braidflow.graph.python.survey import Survey, generator_state
-from braidflow.graph.python.usage import CELL
-from braidflow.graph.tracer import Tracer
+from braidflow.graph.python.usage import CELL, Usage
+from braidflow.graph.tracer import Memory, Tracer
+from braidflow.tensor import Tensor
 
 Changes = list[tuple[Holder, dict[Any, Any]]]
 # It computes the new values, and returns what stores them: one effect must not see another's.
@@ -25,13 +26,20 @@ def _key(holder: Holder, name: Any) -> Hashable:
     )
 
 
+def _is_own_change(usage: Usage, holder: Holder, name: Any, value: Any) -> bool:
+    """Other threads change variables too. A library may fill one in for the code, as `cached_property` does."""
+    if holder.scope is None or usage.is_open(holder.owner) or _key(holder, name) in usage.stored:
+        return True
+    is_traced = isinstance(value, Tensor) and type(value._storage) is Memory
+    return is_traced or (name not in holder.held and _key(holder, name) in usage.read)
+
+
 def find_changes(survey: Survey) -> Changes:
-    """A variable that the code never assigns was changed by another thread."""
-    usage, found = survey.usage, []
+    found = []
     for holder in survey.holders:
-        changes = holder.changes()
-        if holder.scope is not None and not usage.is_open(holder.owner):
-            changes = {name: value for name, value in changes.items() if _key(holder, name) in usage.stored}
+        changes = {
+            name: new for name, new in holder.changes().items() if _is_own_change(survey.usage, holder, name, new)
+        }
         found += [(holder, changes)] if changes else []
     return found
 
@@ -65,6 +73,10 @@ def undo(survey: Survey) -> None:
     for array, contents in survey.arrays:
         if array.tobytes() != contents and not array.dtype.hasobject:
             array[...] = np.ndarray(array.shape, array.dtype, contents)
+    # These may have got traced tensors.
+    for function, misses in survey.memos:
+        if function.cache_info().misses != misses:
+            function.cache_clear()
 
 
 def _add(target: Any, amounts: dict[Any, Any]) -> None:
@@ -94,22 +106,28 @@ class Effects:
             old = [holder.held.get(name, MISSING) for name in tallied]
             if tallied and all(type(each) in (int, float) for each in [*old, *tallied.values()]):
                 amounts = {name: value - holder.held[name] for name, value in tallied.items()}
-                self.counts.append(self._effect(_add, holder, amounts))
+                self.counts.append(self._effect(_add, holder.target, amounts))
             elif tallied and holder.is_collection and all(each is MISSING for each in old):
                 tensors = templates.tensor_count
-                effect = self._effect(_extend, holder, tallied)
+                effect = self._effect(_extend, holder.target, tallied)
                 (self.counts if tensors == templates.tensor_count else self.replayed).append(effect)
             else:
                 tallied = {}
             self.tallies.update(_key(holder, name) for name in tallied)
             if rest := {name: value for name, value in changed.items() if name not in tallied}:
                 action, values = (_refill, entries(holder.target)) if holder.is_collection else (assign, rest)
-                self.replayed.append(self._effect(action, holder, values))
+                self.replayed.append(self._effect(action, holder.target, values))
         assigned = {_key(holder, name) for holder, changed in self.changes if holder.scope for name in changed}
         # What is assigned and never read may hold anything beforehand.
         self.ignored = assigned - survey.usage.read - survey.usage.tallied
 
-    def _effect(self, action: Callable[[Any, Any], None], holder: Holder, values: dict[Any, Any]) -> Effect:
-        target = self._templates.reference(holder.target)
+    def keep_flags(self, tracer: Tracer, arguments: Sequence[Tensor]) -> None:
+        """Parameters that the code froze or thawed stay so."""
+        for real, made, _ in tracer.captured.values():
+            if made._requires_grad != real._requires_grad and made.is_leaf and id(real) not in map(id, arguments):
+                self.replayed.append(self._effect(assign, real, {"requires_grad": made._requires_grad}))
+
+    def _effect(self, action: Callable[[Any, Any], None], changed: Any, values: dict[Any, Any]) -> Effect:
+        target = self._templates.reference(changed)
         parts = {name: self._templates.of(value) for name, value in values.items()}
         return lambda call: functools.partial(action, target(call), {name: part(call) for name, part in parts.items()})

@@ -46,7 +46,7 @@ def shown(fact: Any) -> str:
         return f"a tensor with {first}" + (f", requires_grad={fact[1]}" if fact is not first else "")
     if first in (int, bool, str, float, type(None)):
         return fact[1] if first is float else repr(fact[1])[:80]
-    return f"a {first.__name__}" if isinstance(first, type) else "another object"
+    return f"an object of type {first.__name__}" if isinstance(first, type) else "another object"
 
 
 class Guard:

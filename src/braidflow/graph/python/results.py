@@ -33,6 +33,9 @@ class Templates:
     def __init__(self, tracer: Tracer, survey: Survey) -> None:
         self._tracer, self._survey = tracer, survey
         self._originals = {id(made): real for real, made, _ in tracer.captured.values()}
+        # The first outside tensor on each traced memory.
+        self._sources = {id(made._storage): real for real, made, _ in reversed(tracer.captured.values())}
+        self.takes_views = False
         self._open: set[int] = set()
         self._outputs: dict[int, int] = {}
         self.tensor_count = 0
@@ -71,9 +74,20 @@ class Templates:
             return self.reference(tensor)
         if type(tensor._storage) is Memory and type(tensor) is not Tensor:
             self._tracer.refuse(f"creates a {type(tensor).__name__}", "call the model once before compiling it")
+        source = None if copies or tensor.requires_grad else self._sources.get(id(tensor._storage))
+        if source is not None and source.dtype is tensor.dtype:
+            return self._view(source, tensor)
         position = self._outputs.setdefault(id(tensor), len(self.outputs))
         self.outputs += [tensor] * (position == len(self.outputs))
         return lambda call: call.outputs[position]
+
+    def _view(self, source: Tensor, view: Tensor) -> Template:
+        """A view of an outside tensor stays one, so that a later write to either shows in both."""
+        base, shape, strides, offset = self.reference(source), view.shape, view._layout.strides, view._offset
+        if (shape, strides, offset) == (source.shape, source._layout.strides, 0):
+            return lambda call: base(call).detach()
+        self.takes_views = True
+        return lambda call: base(call).detach().as_strided(shape, strides, base(call).storage_offset() + offset)
 
     def _composite(self, value: Any, of: Callable[[Any], Template]) -> Template:
         kind = type(value)
@@ -87,7 +101,8 @@ class Templates:
         if isinstance(value, _UNCOPIABLE):
             self._tracer.refuse(f"returns or stores a new {kind.__name__} object", "use tuples, lists or dicts")
         if isinstance(value, tuple | list | set | frozenset):
-            make, items = getattr(kind, "_make", kind), [of(each) for each in value]
+            make: Any = functools.partial(tuple.__new__, kind) if isinstance(value, tuple) else kind
+            items = [of(each) for each in value]
             return lambda call: make([item(call) for item in items])
         entries = {key: of(each) for key, each in value.items()} if isinstance(value, dict) else {}
         if kind is dict:

@@ -8,10 +8,13 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import gc
 import io
 import random
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -44,6 +47,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
 }
+_CONTAINERS = (dict, list, set, collections.deque)
+_MEMOIZED = type(functools.cache(int))
 _STATEFUL = ("braidflow.nn.", "braidflow.models.", "braidflow.optim.", "braidflow.compiler.")
 
 
@@ -82,6 +87,8 @@ class Survey:
         self.iterator: Path = None
         # Python's and NumPy's, each with its state.
         self.generators: list[tuple[Any, Any]] = []
+        # Functions with an `lru_cache`, each with its count of misses.
+        self.memos: list[tuple[Any, int]] = []
         self._scopes: set[int] = set()
         self._waiting: dict[Hashable, list[tuple[Holder, str]]] = collections.defaultdict(list)
         self._queue: collections.deque[tuple[Any, Path, Hashable]] = collections.deque()
@@ -156,6 +163,12 @@ class Survey:
         if kind in _WRAPPERS:
             self._queue += [(getattr(value, name), (path, ".{}", name), None) for name in _WRAPPERS[kind]]
             return kind
+        if kind is types.BuiltinFunctionType and isinstance(value.__self__, _CONTAINERS):
+            self._queue.append((value.__self__, path, None))
+            return kind, value.__name__
+        if kind in (types.MappingProxyType, weakref.ref):
+            self._queue.append((value() if kind is weakref.ref else gc.get_referents(value)[0], path, None))
+            return kind
         if kind is types.BuiltinFunctionType:
             self._note_generator(value.__self__)
         if id(value) in self.positions:
@@ -163,14 +176,18 @@ class Survey:
         self._register(value, path)
         if isinstance(value, Tensor):
             return self._visit_tensor(value, path)
-        if isinstance(value, dict | list | set | collections.deque):
+        if isinstance(value, _CONTAINERS):
             return self._visit_container(value, path, key)
         if isinstance(value, np.ndarray):
             self.arrays.append((value, value.tobytes()))
             return kind, value.shape, value.dtype, self.arrays[-1][1]
         if kind is types.FunctionType:
             return self._visit_function(value, path)
-        if isinstance(value, type | types.ModuleType):
+        if kind is _MEMOIZED:
+            self.memos.append((value, value.cache_info().misses))
+        elif isinstance(value, threading.local):
+            self._hold(Holder(value, path, ATTRIBUTE, [*vars(value)], kind))
+        elif isinstance(value, type | types.ModuleType):
             self._visit_namespace(value, path)
         elif not self._note_generator(value) and self._visit_attributes(value, path):
             return kind
@@ -190,7 +207,8 @@ class Survey:
         return tensor._layout.meta, tensor._requires_grad, type(tensor)
 
     def _visit_container(self, container: Any, path: Path, key: Any) -> Any:
-        if key in self._tallies:
+        has_logs = isinstance(container, dict) and list in map(type, container.values())
+        if key in self._tallies and not has_logs:
             return type(container)
         holder = Holder(container, path)
         holder.reached_by = key
@@ -199,7 +217,9 @@ class Survey:
         for name, value in holder.held.items():
             if not isinstance(name, PLAIN):
                 self._queue.append((name, (path, ".{}", "keys()"), None))
-            self._queue.append((value, (parent, template, name if isinstance(name, PLAIN) else ...), None))
+            self._queue.append(
+                (value, (parent, template, name if isinstance(name, PLAIN) else ...), key if has_logs else None)
+            )
         if not _is_library(type(container).__module__):
             self._visit_attributes(container, path)
         return type(container), len(container)

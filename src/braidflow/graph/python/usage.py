@@ -26,12 +26,14 @@ _HOOKS_OF_ALL = "EVERY_MODULE"
 # These compute only the names of a module's own tables.
 _TABLE_KEEPERS = tuple(os.path.join("modules", name) for name in ("tree.py", "state.py", "module.py"))
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
-# What follows the load in `name += 1`, `name[0] += 1` and `name.append(...)`.
-_TALLY = re.compile(r"(constant (copy )+item )?constant \+= |append ")
+# What follows the load in `name += 1`, `name[0] += 1`, `name.append(...)` and `name[key].append(...)`.
+_TALLY = re.compile(r"(constant (copy )+item )?constant \+= |((constant|variable) item )?append ")
+_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL")
 _WORDS = {
     **dict.fromkeys(["LOAD_CONST", "LOAD_SMALL_INT"], "constant"),
     **dict.fromkeys(["COPY", "DUP_TOP_TWO"], "copy"),
     **dict.fromkeys(["BINARY_SUBSCR", "[]"], "item"),
+    **dict.fromkeys(_LOADS, "variable"),
     "INPLACE_ADD": "+=",
 }
 
@@ -79,8 +81,7 @@ def _names(code: CodeType) -> _Names:
 
 
 def _variable(expression: list[dis.Instruction]) -> str | None:
-    loads = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL")
-    return expression[0].argval if len(expression) == 1 and expression[0].opname in loads else None
+    return expression[0].argval if len(expression) == 1 and expression[0].opname in _LOADS else None
 
 
 def _first_arguments(following: list[dis.Instruction]) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
