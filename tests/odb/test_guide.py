@@ -11,15 +11,16 @@ PROMPT = """
 scope = {{}}
 for number, statement in enumerate({statements!r}):
     print(">>>", statement)
+    statement = statement.replace("\\n... ", "\\n")
     try:
-        exec(compile("\\n" * number + statement, "<stdin>", "single"), scope)
+        exec(compile("\\n" * number + statement + "\\n", "<stdin>", "single"), scope)
     except (RuntimeError, IndexError) as error:
         print(f"{{type(error).__name__}}: {{error}}")
 """
 
 
 def transcript(shown):
-    return run_program(PROMPT.format(statements=re.findall(r"^>>> (.*)", shown, re.MULTILINE))).stdout
+    return run_program(PROMPT.format(statements=re.findall(r"^>>> (.*(?:\n\.\.\. .*)*)", shown, re.MULTILINE))).stdout
 
 
 def test_the_sessions_are_real():
