@@ -17,7 +17,7 @@ _ROWS_PER_PACKING = 384
 # The packed block's part of the core's cache; the rest holds the other operand and the result as they stream by.
 _CACHE_SHARE = 0.3
 # Steps summed between two visits to a tile of the result.
-_POINT_BLOCK = 256
+_POINT_BLOCK = 128
 # A piece's result is written and read once more, which must stay small beside computing it.
 _SHORTEST_PIECE = 384
 
@@ -63,13 +63,11 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
     return Blocking(_even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
 
 
-def block_transposed(
-    target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int, packs_left: bool
-) -> Blocking:
+def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
     room, most_points = _room(target, tile), _POINT_BLOCK * tile.step
     depth = _even_block(points, most_points, tile.step)
     column_block = _even_block(columns, room // depth, tile.columns)
-    row_block = _even_block(rows, min(_ROWS_PER_PACKING, room // depth) if packs_left else _ROWS_PER_PACKING, tile.rows)
+    row_block = _even_block(rows, min(_ROWS_PER_PACKING, room // depth), tile.rows)
     tasks = batches * ceil_divide(rows, row_block) * ceil_divide(columns, column_block)
     wanted = _wanted_tasks(batches * rows * columns * points)
     pieces = max(1, min(ceil_divide(wanted, tasks), points // _SHORTEST_PIECE))

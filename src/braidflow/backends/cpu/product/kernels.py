@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from braidflow.backends.cpu.product import packing
 from braidflow.backends.cpu.product.epilogue import Finisher, Form
-from braidflow.backends.cpu.product.tile import Accumulators, Lines, Reader, Tile, by_height
+from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Lines, Reader, Tile, by_height
 from braidflow.backends.cpu.window import WindowWalker, clear
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Pointer, Value, kernel
 from braidflow.kernel.math import dot, maximum, minimum, select, unravel
-
-_BYTES_AHEAD = 96
 
 
 class _Task:
@@ -108,9 +107,11 @@ def _accumulate(
     for tap in task.builder.range(task.walker.tap_count):
         lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
         words = panel + tap * (steps * tile.columns)
-        sums.accumulate(whole, _row_reader(tile, lines), words)
+        following = task.address(tap + 1, row + tile.rows) + start
+        sums.accumulate(whole, _row_reader(tile, lines), words, _row_prefetcher(tile, following))
         if odd:
-            sums.accumulate(depth & 1, _last_reader(tile, lines, depth), words + whole * tile.columns)
+            with task.builder.when(whole < steps):
+                sums.add_step(_last_reader(tile, lines, depth), words, whole)
 
 
 def _write_tile(
@@ -189,14 +190,10 @@ def transposed_product(
             )
         task.packed[0] = task.identity
         left += start * left_stride
-        if element is not tile.dtype:
-            packing.pack_rows(builder, tile.strip, task.strips, strip_size, _lines(left, left_stride), depth, task.rows)
+        # Read in place, a column of the left operand would fall into very few of the caches' sets.
+        packing.pack_rows(builder, tile.strip, task.strips, strip_size, _lines(left, left_stride), depth, task.rows)
         for row in builder.range(0, task.rows, tile.rows):
-            if element is tile.dtype:
-                lines = [left + minimum(row + index, task.rows - 1) for index in range(tile.rows)]
-                reader = _column_reader(lines, left_stride)
-            else:
-                reader = _strip_reader(task.strips, strip_size, tile.strip.columns, row)
+            reader = _strip_reader(task.strips, strip_size, tile.strip.columns, row)
             for column in builder.range(0, task.columns, tile.columns):
                 destination = _lines(totals + (row * pitch + column), pitch)
                 for sums in by_height(builder, tile, task.rows - row):
@@ -232,15 +229,15 @@ def _strip_reader(strips: Pointer, size: Value, width: int, first_row: Value) ->
     return lambda row, k: (start + k * width)[row]
 
 
-def _column_reader(lines: list[Pointer], stride: Value) -> Reader:
-    """Reading in place beats packing, given that the next tiles' cache lines are asked for on the way."""
+def _row_prefetcher(tile: Tile, following: Pointer) -> Callable[[Value], None]:
+    """The next tile's rows usually lie end to end, and arrive from memory while this one is computed."""
+    pace = tile.rows * tile.step
 
-    def read(row: int, k: Value) -> Value:
-        if row == 0:
-            (lines[0] + k * stride + _BYTES_AHEAD // lines[0].dtype.itemsize).prefetch(level=2)
-        return lines[row][k * stride]
+    def prefetch(k: Value) -> None:
+        for offset in range(0, UNROLLED * pace, 64 // following.dtype.itemsize):
+            (following + k * pace + offset).prefetch(level=2)
 
-    return read
+    return prefetch
 
 
 def _prefetch_tile(tile: Tile, destination: Lines, height: int) -> None:

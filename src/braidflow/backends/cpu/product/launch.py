@@ -65,7 +65,7 @@ def _launch(
 ) -> None:
     rows, columns, run = extents
     itemsize = tile.dtype.itemsize
-    pitch = round_up(table_rows + tile.rows, 8)
+    pitch = round_up(table_rows + tile.rows + 1, 8)
     sizes = [1, run if window.rank else 0, (len(window.taps) + 1) * pitch * 8 // itemsize, packed, held, strips]
     *regions, end = itertools.accumulate(round_up(size, 64 // itemsize) for size in sizes)
     grid = [ceil_divide(rows, blocking.rows), ceil_divide(columns, blocking.columns)]
@@ -154,8 +154,7 @@ def multiply_transposed(
     if not whole.numel or not points:
         return copy(program, whole, 0)
     tile = choose_tile(target, result.dtype, columns)
-    packs_left = result.dtype is not tile.dtype
-    blocking = block_transposed(target, tile, batches, rows, columns, points, packs_left)
+    blocking = block_transposed(target, tile, batches, rows, columns, points)
     pieces = ceil_divide(points, blocking.piece)
     written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), tile.dtype)
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
@@ -172,7 +171,7 @@ def multiply_transposed(
         blocking.depth,
         tile.steps(blocking.depth) * blocking.columns,
         held=0 if written.dtype is tile.dtype else blocking.rows * blocking.columns,
-        strips=tile.steps(blocking.depth) * round_up(blocking.rows, tile.strip.columns) if packs_left else 0,
+        strips=tile.steps(blocking.depth) * round_up(blocking.rows, tile.strip.columns),
         left=left,
         right=right,
         result=written,

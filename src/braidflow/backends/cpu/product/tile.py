@@ -15,6 +15,8 @@ from braidflow.kernel.targets.processor import Target
 
 # Each row needs a general register for its address.
 _MOST_ROWS = 8
+# A core that runs two threads is short of instruction slots, so the loop's own instructions count.
+UNROLLED = 4
 
 # Where a row of the result starts; and the left operand's word at (row, step).
 Lines = Callable[[int | Value], Pointer]
@@ -81,17 +83,31 @@ class Accumulators:
         self.builder, self.tile, self.height = builder, tile, height
         self.rows = [[builder.variable(0, tile.dtype, tile.lanes) for _ in range(tile.vectors)] for _ in range(height)]
 
-    def accumulate(self, depth: Value, left: Reader, panel: Pointer) -> None:
-        """Adds `left(row, k)` times row k of the packed panel, for each of `depth` steps."""
+    def accumulate(
+        self, depth: Value, left: Reader, panel: Pointer, prefetch: Callable[[Value], None] | None = None
+    ) -> None:
+        """Adds `left(row, k)` times row k of the packed panel, for each of `depth` steps.
+
+        A whole tile's loop is unrolled, and calls `prefetch(k)` once for each `UNROLLED` steps.
+        """
+        done: Any = 0
+        if self.height == self.tile.rows:
+            done = depth & -UNROLLED
+            for k in self.builder.range(0, done, UNROLLED):
+                if prefetch is not None:
+                    prefetch(k)
+                for step in range(UNROLLED):
+                    self.add_step(left, panel, k + step)
+        for k in self.builder.range(done, depth):
+            self.add_step(left, panel, k)
+
+    def add_step(self, left: Reader, panel: Pointer, k: Value) -> None:
         tile, multiply_add = self.tile, pair_dot if self.tile.paired else fma
-        for k in self.builder.range(depth):
-            right = [
-                (panel + k * tile.columns + vector * tile.lanes).load(tile.lanes) for vector in range(tile.vectors)
-            ]
-            for row, sums in enumerate(self.rows):
-                scalar = left(row, k).splat(tile.lanes)
-                for total, vector in zip(sums, right):
-                    total.value = multiply_add(scalar, vector, total.value)
+        right = [(panel + k * tile.columns + vector * tile.lanes).load(tile.lanes) for vector in range(tile.vectors)]
+        for row, sums in enumerate(self.rows):
+            scalar = left(row, k).splat(tile.lanes)
+            for total, vector in zip(sums, right):
+                total.value = multiply_add(scalar, vector, total.value)
 
     def hold(self, place: Pointer) -> None:
         """Writes the tile, row after row."""
