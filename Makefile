@@ -33,6 +33,11 @@ bench: .venv/test.installed
 	$(BIN)/python benchmarks/resnet50.py --busy --rounds 2
 	$(BIN)/python benchmarks/resnet50.py --network irregular
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/graphs.py
+	$(BIN)/python benchmarks/graphs.py --bfloat16
+	$(BIN)/python benchmarks/graphs.py --network gpt
+	$(BIN)/python benchmarks/graphs.py --network mlp
+	$(BIN)/python benchmarks/compiling.py
 
 system-packages:
 	dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \

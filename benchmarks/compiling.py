@@ -32,10 +32,10 @@ def in_new_process(cache, depth, batch):
 
 
 def check_microseconds(count):
-    """What a call does to compare its inputs with the first call's."""
+    """What a call does to find its inputs among those that have passed the check."""
     tensors = [flow.ones(index + 1, 3) for index in range(count)]
-    expected = flatten(tensors, {})[1]
-    return min(timeit.repeat(lambda: flatten(tensors, {})[1] != expected, number=10_000, repeat=7)) * 100
+    passed = {flatten(tensors, {})[1]: None}
+    return min(timeit.repeat(lambda: passed[flatten(tensors, {})[1]], number=10_000, repeat=7)) * 100
 
 
 def main():

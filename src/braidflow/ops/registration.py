@@ -10,14 +10,11 @@ from braidflow.core import dtypes
 from braidflow.core.meta import contiguous_layout
 from braidflow.ops import functional_namespace, namespace
 from braidflow.tensor import Tensor, memory
-from braidflow.tensor.autocast import call_in, lower_precision
+from braidflow.tensor.autocast import call_in
 from braidflow.tensor.dispatch import is_recording
 from braidflow.tensor.methods import TensorMethods
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# Functions whose autocast policy is given here, and not by a decorator.
-_POLICIES = {"scaled_dot_product_attention": lower_precision}
 
 
 def export(name: str, value: Any, module: Any = namespace) -> None:
@@ -30,8 +27,6 @@ def export(name: str, value: Any, module: Any = namespace) -> None:
 
 def functional(function: F) -> F:
     """A function of `braidflow.nn.functional`."""
-    if function.__name__ in _POLICIES:
-        function = _POLICIES[function.__name__](function)
     export(function.__name__, function, functional_namespace)
     return function
 

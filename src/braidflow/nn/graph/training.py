@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from braidflow.amp.grad_scaler import any_not_finite
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.tracer import Tracer
 from braidflow.nn.graph.setup import Setup
 from braidflow.nn.utils.clip_grad import get_total_norm
-from braidflow.ops import namespace as ops
 from braidflow.optim import Optimizer
 from braidflow.optim.fused import FusedOptimizer, Update
 from braidflow.tensor import Tensor, engine
@@ -146,7 +146,7 @@ def append_tail(
                 written[value] = tracer.tensor(computation.updates.get(value, value))
             tensors[at] = written[value].detach()
             tensors[at]._grad = tracer.tensor(gradient)
-        flags = [_any_not_finite([tensors[at].grad for at in own]) for own in tail.handed_out if tail.checks]
+        flags = [any_not_finite([tensors[at].grad for at in own]) for own in tail.handed_out if tail.checks]
         for own, order in tail.clips:
             _clip([tensors[at].grad for at in own], number(), order)
         for (own, constants), update in zip(tail.updates, updates):
@@ -164,11 +164,6 @@ def _clip(gradients: Sequence[Tensor], most: float, order: float) -> None:
     scale = ((get_total_norm(gradients, order) + 1e-6).reciprocal() * most).clamp(max=1.0)
     for gradient in gradients:
         gradient.mul_(scale)
-
-
-def _any_not_finite(gradients: Sequence[Tensor]) -> Tensor:
-    # Zero times anything else is zero, so this sum cannot overflow.
-    return ops.stack([ops.zeros(()), *((each * 0).sum().float() for each in gradients)]).sum().isnan()
 
 
 def _step_with(optimizer: Optimizer, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
