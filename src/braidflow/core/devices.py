@@ -15,6 +15,8 @@ class device:
     __slots__ = ("type", "index")
     type: str
     index: int | None
+    # Only the `Distribution` of a global tensor has one.
+    sbp: Any = None
 
     def __init__(self, type: str | int | device, index: int | None = None) -> None:
         if isinstance(type, int):
@@ -66,9 +68,11 @@ defaults = _Defaults()
 
 
 def resolve(name: str | int | device | None, default: device = CPU) -> device:
-    """The one object, `CPU` or `META`, that a `device=` argument means."""
+    """The one object that a `device=` argument means: `CPU`, `META`, or a global tensor's distribution."""
     if name is None:
         return default
+    if isinstance(name, device) and name.sbp is not None:
+        return name
     kind = name.type if isinstance(name, device) else device(name).type
     if kind not in ("cpu", "meta"):
         raise RuntimeError(f"device '{name}' is not available: braidflow runs on 'cpu' and 'meta'")

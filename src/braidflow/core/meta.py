@@ -14,7 +14,7 @@ import numpy as np
 
 from braidflow.core import dtypes
 from braidflow.core import strides as stride_rules
-from braidflow.core.devices import CPU, META, device
+from braidflow.core.devices import CPU, META, device, resolve
 from braidflow.core.dtypes import dtype
 from braidflow.core.shapes import MOST_DIMENSIONS, Shape, Size
 
@@ -50,10 +50,27 @@ class TensorMeta:
         return _intern(key, self)
 
     def like(self, shape: Sequence[int] | None = None, dtype: dtypes.dtype | None = None) -> TensorMeta:
-        return TensorMeta(self.shape if shape is None else shape, dtype or self.dtype, self.device)
+        """Of a global tensor, another shape is broadcast."""
+        if shape is None:
+            return TensorMeta(self.shape, dtype or self.dtype, self.device)
+        place: Any = self.device
+        return TensorMeta(
+            shape, dtype or self.dtype, place if place.sbp is None or shape == self.shape else place.whole
+        )
+
+    def on(self, place: Any) -> TensorMeta:
+        return TensorMeta(self.shape, self.dtype, place)
 
     def __repr__(self) -> str:
-        return f"shape={tuple(self.shape)}, dtype={self.dtype.name}, device={self.device}"
+        place = f"device={self.device}" if self.device.sbp is None else self.device
+        return f"shape={tuple(self.shape)}, dtype={self.dtype.name}, {place}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _meta, (tuple(self.shape), self.dtype, self.device, self.is_number)
+
+
+def _meta(shape: Shape, element: dtype, place: device, is_number: bool) -> TensorMeta:
+    return TensorMeta(shape, element, resolve(place), is_number)
 
 
 def _check_shape(shape: Shape, element: dtype) -> None:
@@ -94,6 +111,9 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"{self.meta}, strides={self.strides}" + (f", physical={self.physical}" if self.private else "")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.meta, self.strides, self.physical)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -140,6 +160,15 @@ def common_device(op: str, *metas: TensorMeta | None) -> device:
     present = [meta for meta in metas if meta is not None]
     if all(meta.device is CPU for meta in present):
         return CPU
+    tensors: list[Any] = [meta for meta in present if not meta.is_number]
+    if any(meta.device.sbp is not None for meta in tensors):
+        if len({getattr(meta.device, "placement", None) for meta in tensors}) > 1:
+            is_mixed = any(meta.device.sbp is None for meta in tensors)
+            raise RuntimeError(
+                f"{op}: {'local and global tensors cannot be mixed' if is_mixed else 'the placements differ'}: "
+                f"{'; '.join(map(str, tensors[:8]))}. Convert them with to_global() or to_local()."
+            )
+        return tensors[0].device
     if any(meta.device is CPU and meta.ndim for meta in present):
         raise RuntimeError(f"{op}: Expected all tensors to be on the same device, but found cpu and meta")
     return META

@@ -9,6 +9,8 @@ from typing import Any
 Rule = Callable[..., Any]
 
 REGISTRY: dict[str, Op] = {}
+# The `labels` of an op without results whose caller has brought the global inputs into SBPs that fit each other.
+AS_THEY_LIE: Any = object()
 
 
 @dataclass(eq=False, repr=False)
@@ -38,6 +40,11 @@ class Op:
     labels: Rule | None = field(default=None, kw_only=True)
     # Groups of inputs in which the op is jointly linear.
     linear: Sequence[Sequence[str]] = field(default=(), kw_only=True)
+    # For an op whose attributes or numbers depend on sizes or positions: a `tensor.pieces.Piece`, a rank's pieces of
+    # the inputs, and the attributes, to its pieces of the results. Default: the op itself, on the pieces.
+    piece: Rule | None = field(default=None, kw_only=True)
+    # Global metas and attributes to a decomposition that moves fewer bytes than any signature would, or to None.
+    spread: Rule | None = field(default=None, kw_only=True)
 
     # Ways to compute it, in order of preference after a back end's own schedule.
     # A view: (shape, strides, attributes) to (shape, strides, offset), or None when strides cannot express it.
@@ -55,6 +62,8 @@ class Op:
     stages: Rule | None = field(default=None, kw_only=True)
     # The same result from NumPy arrays.
     reference: Rule | None = field(default=None, kw_only=True)
+    # For an op that other ranks take part in: output layouts and attributes to a plan. Graphs keep it in its place.
+    communication: Rule | None = field(default=None, kw_only=True)
 
     # Input count and attributes to the positions of the inputs that the op changes in place.
     updates: Rule | None = field(default=None, kw_only=True)
