@@ -10,8 +10,7 @@ from braidflow.graph import partition
 from braidflow.graph.cache import compiling
 from braidflow.graph.ir import Value
 from braidflow.graph.launching import launch
-from braidflow.graph.pipeline import FINAL, JOINT, run_passes
-from braidflow.graph.plan import Plan
+from braidflow.graph.pipeline import make_plan, optimize
 from braidflow.graph.python.arguments import Request
 from braidflow.graph.python.guard import Binding
 from braidflow.graph.trace import Trace
@@ -41,13 +40,13 @@ class Variant:
         )
         if trace.failure is not None:
             return
-        joint = run_passes(trace.computation, JOINT)
+        joint = optimize(trace.computation)
         positions = {value: position for position, value in enumerate(joint.inputs)}
         self._halves = partition.split(joint, trace.output_count)
-        self._forward = Plan(name, run_passes(self._halves.forward, FINAL))
+        self._forward = make_plan(name, self._halves.forward)
         self._leaves = [positions[value] for value in leaves]
         self._kept = [positions[value] for value in self._halves.kept]
-        self._backward: dict[Any, tuple[Plan, list[bool]]] = {}
+        self._backward: dict[Any, tuple[Any, list[bool]]] = {}
 
     def _differentiate(self, tracer: Tracer, outputs: Sequence[Tensor], leaves: list[Value]) -> list[Value]:
         for real, made, _ in list(tracer.captured.values()):
@@ -100,7 +99,7 @@ class Variant:
                 half, exists = partition.backward_half(self._halves, layouts, {*self.seeds.values()} - {*given}, given)
                 if len(self._backward) >= _MOST_BACKWARD_PLANS:
                     self._backward = {}
-                self._backward[key] = Plan(f"{self.name}.backward", run_passes(half, FINAL)), exists
+                self._backward[key] = make_plan(f"{self.name}.backward", half), exists
         plan, exists = self._backward[key]
         gradients = iter(launch(plan, inputs, len(inputs)))
         return [next(gradients) if found else None for found in exists]

@@ -12,6 +12,7 @@ from braidflow.tensor.state import traced_by
 
 
 def compute(nodes: Sequence[Node], values: Sequence[Value]) -> Sequence[Tensor]:
+    nodes = [node for node in nodes if not node.op.communication]
     with traced_by(None):
         results = Plan("constants", remove_dead_code(Computation([], nodes, values, {}))).run(())
     assert results is not None
@@ -23,6 +24,6 @@ def evaluate(nodes: Sequence[Node], value: Value) -> Tensor | None:
     needed = remove_dead_code(Computation([], nodes, [value], {})).nodes
     made = {each for node in needed for each in node.outputs}
     used = [value, *(each for node in needed for each in node.operands)]
-    if any(each.constant is None and each not in made for each in used):
+    if any((each.constant is None and each not in made) or each.meta.device.sbp for each in used):
         return None
     return value.constant if value.constant is not None else compute(needed, [value])[0]

@@ -6,9 +6,11 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from braidflow.core.frames import Frame
 from braidflow.core.meta import Layout, TensorMeta, number_meta
 from braidflow.core.op import Op
 from braidflow.runtime import sites
+from braidflow.sharding.boxing import Step
 from braidflow.tensor import Tensor
 
 
@@ -25,17 +27,6 @@ class Value:
 
     def another(self) -> Value:
         return Value(Layout(self.meta, self.layout.strides))
-
-
-class Frame(NamedTuple):
-    """The elements that `layout` reaches from `offset` bytes into a value, were the value laid out as `whole`."""
-
-    whole: Layout
-    layout: Layout
-    offset: int
-
-    def __repr__(self) -> str:
-        return f"strides={self.layout.strides}, offset={self.offset // self.layout.meta.dtype.itemsize}"
 
 
 WINDOW = Op("window", ["input"], ["frame"], infer=lambda input, frame: frame.layout.meta)
@@ -91,6 +82,11 @@ class Computation(NamedTuple):
     def results(self) -> list[Value]:
         return [*self.outputs, *self.updates.values()]
 
+    @property
+    def is_global(self) -> bool:
+        values = (*self.inputs, *self.outputs, *(each for node in self.nodes for each in node.outputs))
+        return any(each.meta.device.sbp is not None for each in values)
+
     def rewritten(self, nodes: Sequence[Node], replacements: Mapping[Value, Value]) -> Computation:
         """With these nodes, and the replacements made among the results."""
         outputs = [replacements.get(each, each) for each in self.outputs]
@@ -119,6 +115,7 @@ def _lines(computation: Computation) -> Iterator[str]:
 
     def typed(value: Value) -> str:
         kind = value.meta.dtype.name + ("" if value.meta.is_number else str(list(value.meta.shape)))
+        kind += "".join(f" {each}" for each in value.meta.device.sbp or ())
         return f"{named(value)}: {kind}" if value.constant is None else f"constant {kind}"
 
     yield from (f"input {typed(each)}" for each in computation.inputs)
@@ -135,7 +132,7 @@ def _lines(computation: Computation) -> Iterator[str]:
 def _attribute(name: str, value: Any) -> str:
     if isinstance(value, Layout) or name == "constants":
         return ""
-    if isinstance(value, Frame):
+    if isinstance(value, Frame | Step):
         return repr(value)
     if hasattr(value, "_fields"):
         fields = [item for item in value._asdict().items() if value._field_defaults.get(item[0], ...) != item[1]]

@@ -15,10 +15,11 @@ class Overlap(Exception):
     """The plan writes memory that another of its inputs shows too. Nothing has been queued."""
 
 
-def launch(plan: Plan, inputs: tuple[Any, ...], argument_count: int = 0) -> Sequence[Tensor]:
+def launch(plan: Any, inputs: tuple[Any, ...], argument_count: int = 0) -> Sequence[Tensor]:
     """The first `argument_count` inputs are the caller's. The others last, so they are rearranged for good."""
-    outputs = plan.run(inputs)
-    if outputs is None:
+    if type(plan) is not Plan:
+        outputs = plan.launch(inputs, argument_count)
+    elif (outputs := plan.run(inputs)) is None:
         with no_grad():
             outputs = _run_on_copies(plan, inputs, argument_count)
     for position in plan.written:

@@ -31,7 +31,7 @@ def link(
     """`inputs` are as the native plan takes them; `slots` gives the input of each outside buffer and each number."""
     slots = {**slots, **{buffer: slot for slot, buffer in enumerate(outputs, len(inputs))}}
     lives: dict[Hashable, tuple[int, int, int]] = {}
-    for moment, (_, program, operands) in enumerate(tasks):
+    for moment, (_, program, operands, _) in enumerate(tasks):
         assert program is not None
         for place in operands:
             if type(place) is Place and place.buffer not in slots:
@@ -51,7 +51,7 @@ def link(
         return arena, offsets[operand.buffer] + operand.offset
 
     steps, parts, work = [], [], 0
-    for moment, (node, program, operands) in enumerate(tasks):
+    for moment, (node, program, operands, _) in enumerate(tasks):
         assert program is not None
         addresses = [*map(address, operands), *((arena, offsets[moment, at]) for at in range(len(program.temporaries)))]
         for kernel, count, scratch, words, patches in program.launches:

@@ -25,6 +25,7 @@ class Task(NamedTuple):
     node: Node
     program: Program | None
     operands: Sequence[Any]
+    written: Sequence[Place]
 
 
 class Lowered(NamedTuple):
@@ -81,7 +82,7 @@ class _Lowering:
 
     def copy(self, source: Any, destination: Place) -> Place:
         program = self.program(COPY, [source], (destination.layout,), [destination.layout])
-        self.tasks.append(Task(self.node._replace(label="copy"), program, [source, destination]))
+        self.tasks.append(Task(self.node._replace(label="copy"), program, [source, destination], [destination]))
         return destination
 
     def duplicate(self, source: Place) -> Place:
@@ -119,13 +120,20 @@ class _Lowering:
             operands[index] = self.writable(operands, index, new, buffers)
             self.assign(new, operands[index])
         program = self.program(node.op, operands, node.attributes, [each.layout for each in fresh])
-        if program is None or any(kernel.failure[0] for kernel, *_ in program.launches):
+        if any(kernel.failure[0] for kernel, *_ in program.launches) if program else not node.op.communication:
             self.checks.append(self.position)
         if program is None:
             operands = [self.as_tensor(each) if type(each) is Place else each for each in operands]
         for value, layout in zip(fresh, program.output_layouts if program else [each.layout for each in fresh]):
             self.assign(value, self.reused(node, operands, value, layout) or Place.fresh(layout))
-        self.tasks.append(Task(node, program, [*operands, *(self.places[each] for each in fresh)]))
+        self.tasks.append(
+            Task(
+                node,
+                program,
+                [*operands, *(self.places[each] for each in fresh)],
+                [self.places[each] for each in node.outputs],
+            )
+        )
         return None
 
     def framed(self, place: Place, frame: Frame) -> tuple[Place, Place]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 
-from braidflow.core import settings
+from braidflow.core import settings, world
+from braidflow.graph.global_plan import GlobalPlan
 from braidflow.graph.ir import Computation
+from braidflow.graph.localizing import localize
 from braidflow.graph.passes.common import share_common_work
 from braidflow.graph.passes.dead_code import remove_dead_code
 from braidflow.graph.passes.folding import fold_constants
@@ -14,6 +17,7 @@ from braidflow.graph.passes.layout import choose_layouts
 from braidflow.graph.passes.recompute import recompute_cheap_values, recompute_regions
 from braidflow.graph.passes.sink import sink_updates
 from braidflow.graph.passes.stages import split_into_stages
+from braidflow.graph.plan import Plan
 
 Pass = Callable[[Computation], Computation]
 # It is told each stage's name and result.
@@ -30,6 +34,10 @@ JOINT: dict[str, Pass] = {
     "recompute": recompute_cheap_values,
 }
 FINAL: dict[str, Pass] = {"dead_code": remove_dead_code, "fusion": fuse, "sink": sink_updates}
+# With global tensors, the first see what all ranks do, and the others one rank's part.
+LOGICAL: dict[str, Pass] = {name: JOINT[name] for name in ("dead_code", "common", "checkpoints")}
+LOCAL: dict[str, Pass] = {name: function for name, function in JOINT.items() if name != "checkpoints"}
+LOCAL["common"] = functools.partial(share_common_work, keeps_recomputation=True)
 
 
 def run_passes(computation: Computation, passes: Mapping[str, Pass], observe: Observer | None = None) -> Computation:
@@ -40,3 +48,24 @@ def run_passes(computation: Computation, passes: Mapping[str, Pass], observe: Ob
             if observe is not None:
                 observe(name, computation)
     return computation
+
+
+def optimize(computation: Computation, observe: Observer | None = None) -> Computation:
+    """The passes that see the forward and the backward pass together."""
+    return run_passes(computation, LOGICAL if computation.is_global else JOINT, observe)
+
+
+def plan_for_rank(logical: Computation, rank: int, observe: Observer | None = None) -> Computation:
+    """A pure function: any process gets the same answer for any rank."""
+    own = localize(logical, rank)
+    if observe is not None:
+        observe(f"rank {rank}", own)
+    return run_passes(run_passes(own, LOCAL, observe), FINAL, observe)
+
+
+def make_plan(name: str, computation: Computation, observe: Observer | None = None) -> Plan | GlobalPlan:
+    """For an optimized computation."""
+    if not computation.is_global:
+        return Plan(name, run_passes(computation, FINAL, observe))
+    logical = remove_dead_code(computation)
+    return GlobalPlan(name, logical, plan_for_rank(logical, world.rank(), observe))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from braidflow._native import Kind
+from braidflow._native import Kind, submitted, wait_until
 from braidflow.backends.cpu.program import native_input
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.linking import link
@@ -17,8 +16,20 @@ from braidflow.runtime import debugging
 from braidflow.tensor import Tensor
 from braidflow.tensor.execution import execute
 
-# From the tensors and numbers so far to those that it adds; or None, if it refuses their layouts.
-Stage = Callable[[tuple[Any, ...]], Any]
+# How many collectives a call queues ahead. Their buffers are allocated as they are queued.
+_COLLECTIVES_AHEAD = 4
+
+
+class Stage(NamedTuple):
+    """The call's table holds its inputs, its constants, and then what each stage makes."""
+
+    # From the entries that it takes to those that it makes; or None, if it refuses their layouts.
+    run: Callable[[tuple[Any, ...]], Any]
+    takes: Sequence[int]
+    made: int
+    communicates: bool
+    # The entries that nothing needs afterwards.
+    frees: list[int]
 
 
 def _buffers(tasks: Sequence[Task]) -> dict[Buffer, None]:
@@ -57,7 +68,7 @@ class Plan:
     def segment_count(self) -> int:
         return len(self._stages)
 
-    def _build_stages(self, tasks: Sequence[Task], outputs: Sequence[Buffer]) -> list[tuple[Stage, int]]:
+    def _build_stages(self, tasks: Sequence[Task], outputs: Sequence[Buffer]) -> list[Stage]:
         # The first is native even if empty, since it checks the inputs before anything runs.
         runs: list[list[Task]] = [[]]
         for task in tasks:
@@ -65,37 +76,49 @@ class Plan:
                 runs.append([])
             runs[-1].append(task)
         last_run = {buffer: index for index, run in enumerate(runs) for buffer in _buffers(run)}
-        stages: list[tuple[Stage, int]] = []
+        last_run |= dict.fromkeys(outputs, len(runs))
+        stages, size = list[Stage](), len(self._inputs)
         for index, run in enumerate(runs):
             own = _buffers(run)
             if run and run[0].program is None:
-                made = [place.buffer for place in run[0].operands[len(run[0].node.inputs) :]]
-                stages.append((self._eager_stage(run[0]), len(made)))
+                made = [place.buffer for place in run[0].written]
+                stage = self._eager_stage(run[0])
             else:
-                lasting = dict.fromkeys(itertools.chain(outputs, (each for each in own if last_run[each] > index)))
-                made = [each for each in lasting if each in own and each not in self._slots]
-                # Any buffer that an earlier stage made may be written in place.
-                earlier = [
-                    native_input(each.layout if each in own else None, Kind.UPDATE)
-                    for each, slot in self._slots.items()
-                    if slot >= len(self._inputs)
-                ]
-                linked = link(self.name, run, [*self._inputs, *earlier], self._slots, made)
-                self.arena_bytes = max(self.arena_bytes, linked.arena_bytes)
-                stages.append((linked.run, len(made)))
-            first = len(self._inputs) + sum(count for _, count in stages[:-1])
-            self._slots |= {buffer: slot for slot, buffer in enumerate(made, first)}
+                made = [each for each in own if last_run[each] > index and each not in self._slots]
+                stage = self._native_stage(run, made, is_first=not index)
+            self._slots |= {buffer: slot for slot, buffer in enumerate(made, size)}
+            size += len(made)
+            stage.frees.extend(self._slots[each] for each in own if last_run[each] == index and each in self._slots)
+            stages.append(stage)
         return stages
 
-    def _eager_stage(self, task: Task) -> Stage:
-        node, count = task.node, len(task.node.inputs)
-        keys = [each.buffer if type(each) is Place else each for each in task.operands[:count]]
-        sources = [(self._slots[key], None) if type(key) in (Buffer, Value) else (None, key) for key in keys]
-        layouts = [place.layout for place in task.operands[count:]]
+    def _native_stage(self, run: Sequence[Task], made: Sequence[Buffer], is_first: bool) -> Stage:
+        if is_first:
+            inputs, slots, takes = self._inputs, self._slots, range(len(self._inputs))
+        else:
+            keys = [each.buffer if type(each) is Place else each for task in run for each in task.operands]
+            taken: list[Any] = [*{key: None for key in keys if type(key) in (Buffer, Value) and key in self._slots}]
+            written = {place.buffer for task in run for place in task.written}
+            inputs = [
+                native_input(
+                    key.layout if type(key) is Buffer else key.meta, Kind.UPDATE if key in written else Kind.READ
+                )
+                for key in taken
+            ]
+            slots, takes = {key: slot for slot, key in enumerate(taken)}, [self._slots[key] for key in taken]  # type: ignore[assignment]
+        linked = link(self.name, run, inputs, slots, made)
+        self.arena_bytes = max(self.arena_bytes, linked.arena_bytes)
+        return Stage(linked.run, takes, len(made), False, [])
 
-        def run(table: tuple[Any, ...]) -> Any:
-            inputs = tuple([given if slot is None else table[slot] for slot, given in sources])
-            results = execute(node.op, inputs, node.attributes)
+    def _eager_stage(self, task: Task) -> Stage:
+        node = task.node
+        keys = [each.buffer if type(each) is Place else each for each in task.operands[: len(node.inputs)]]
+        variable = {at: self._slots[key] for at, key in enumerate(keys) if type(key) in (Buffer, Value)}
+        layouts = [place.layout for place in task.written]
+
+        def run(taken: tuple[Any, ...]) -> Any:
+            given = dict(zip(variable, taken))
+            results = execute(node.op, tuple([given.get(at, key) for at, key in enumerate(keys)]), node.attributes)
             # A decomposition may give any view of its working values.
             results = [
                 each if each._layout is layout and not node.op.decomposition else execute(COPY, (each,), (layout,))
@@ -103,18 +126,27 @@ class Plan:
             ]
             return results[0] if len(results) == 1 else tuple(results)
 
-        return run
+        return Stage(run, list(variable.values()), len(layouts), node.op.communication is not None, [])
 
     def run(self, inputs: tuple[Any, ...]) -> Sequence[Tensor] | None:
         """None, with nothing queued, if an input has another layout or overlaps one that the plan writes."""
         if debugging.watched != self._watched:
             return self._for_watch().run(inputs)
-        table = inputs + self._constants
-        for stage, count in self._stages:
-            made = stage(table)
-            if made is None:
-                return None
+        first, *later = self._stages
+        made = first.run(given := inputs + self._constants)
+        if made is None:
+            return None
+        table: list[Any] = [*given, made] if first.made == 1 else [*given, *made]
+        queued = []
+        for run, takes, count, communicates, frees in later:
+            made = run(tuple([table[slot] for slot in takes]))
             table += (made,) if count == 1 else made
+            for slot in frees:
+                table[slot] = None
+            if communicates:
+                queued.append(submitted())
+                if len(queued) > _COLLECTIVES_AHEAD:
+                    wait_until(queued.pop(0))
         return [table[slot] for slot in self._outputs]
 
     def _for_watch(self) -> Plan:

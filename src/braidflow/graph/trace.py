@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from braidflow.core import world
+from braidflow.core.frames import overlaps_itself
 from braidflow.core.meta import TensorMeta
 from braidflow.graph.ir import Computation, Value
-from braidflow.graph.placement import overlaps_itself
 from braidflow.graph.python import effects
 from braidflow.graph.python.arguments import OBJECT, Request, by_path
 from braidflow.graph.python.guard import Binding, Guard, add_arguments, add_root
@@ -18,6 +19,7 @@ from braidflow.graph.python.survey import Survey
 from braidflow.graph.python.usage import Usage
 from braidflow.graph.tracer import Tracer
 from braidflow.ops.generator import advance, as_int64
+from braidflow.runtime import communicator
 from braidflow.tensor import Tensor
 from braidflow.tensor.state import state, traced_by
 
@@ -102,7 +104,7 @@ class Trace:
         for real, _, value in outside:
             value.name = spelled(survey.names.get(id(real))).removeprefix("self.")
         self.computation = tracer.computation([*given, *(value for *_, value in outside)], [*outputs, *further])
-        self.output_count = len(outputs)
+        self.output_count, self._is_global = len(outputs), self.computation.is_global
         self.place_count = place_count([*request.tensors, *(real for real, *_ in outside)])
         self._draws = [(generator, len(keys) - 1) for generator, keys in tracer.draws.items()]
         self._effects, self._once = (done.replayed, done.counts) if is_graph else (done.replayed + done.counts, [])
@@ -150,6 +152,9 @@ class Trace:
         for generator, count in self._draws:
             seed, first = advance(generator, count)
             keys += map(as_int64, (seed, *range(first, first + count)))
+        if keys and self._is_global:
+            # Ranks may be seeded apart, but a global tensor has one value.
+            return communicator.announce("a graph's random ops", range(world.size()), keys)
         return keys
 
     def undo_draw(self) -> None:

@@ -15,11 +15,10 @@ import numpy as np
 
 from braidflow import _native
 from braidflow._native import Handle, launch_key, new_tensor
-from braidflow.backends.cpu.program import SCHEDULES
 from braidflow.core import strides
-from braidflow.core.devices import META
+from braidflow.core.devices import CPU, META
 from braidflow.core.errors import TraceError
-from braidflow.core.meta import Layout, number_meta, preserved_layout
+from braidflow.core.meta import Layout, common_device, number_meta, preserved_layout
 from braidflow.core.op import Op
 from braidflow.graph import constants
 from braidflow.graph.ir import OVERWRITE, WINDOW, Computation, Frame, Node, Value
@@ -112,6 +111,7 @@ class Tracer:
 
     def capture(self, tensor: Tensor, layout: Layout, name: str = "") -> tuple[Tensor, Tensor, Value]:
         """Makes an input of the tensor, which the plan will expect in this layout."""
+        layout = layout if layout.meta.device.sbp is None else preserved_layout(layout)
         value = Value(layout, name=name)
         place = _place(tensor)
         if place in self._memories:
@@ -138,13 +138,15 @@ class Tracer:
         return self.stand_in(tensor)
 
     def rebinding(self, tensor: Tensor, source: Tensor) -> Tensor:
-        if type(tensor._storage) is _native.Storage or any(tensor is made for _, made, _ in self.captured.values()):
+        if type(tensor._storage) not in (Memory, type(None)) or any(
+            tensor is made for _, made, _ in self.captured.values()
+        ):
             self.refuse("gives an outside tensor another shape or other memory", "change it with copy_()")
         return self.stand_in(source)
 
     def rearrange(self, tensor: Tensor, order: Sequence[int]) -> None:
         """Nodes know only logical strides, so an input may move even after they have read it."""
-        if type(tensor._storage) is Memory:
+        if type(tensor._storage) is not _native.Storage:
             return
         before = _place(tensor)
         with traced_by(None):
@@ -177,18 +179,27 @@ class Tracer:
         return new_tensor(Memory(value, layout, self.identity, _native.call_site()), layout)  # type: ignore[arg-type]
 
     def allocate(self, layout: Layout) -> Tensor:
-        layout = logical(layout)
+        layout = logical(layout if layout.meta.device.sbp is None else preserved_layout(layout))
         return new_tensor(Memory(None, layout, self.identity, _native.call_site()), layout)  # type: ignore[arg-type]
 
     def constant(self, array: np.ndarray, layout: Layout | None, op: str) -> Tensor:
         with traced_by(None):
+            if layout is not None and layout.meta.device.sbp is not None:
+                # Any rank's plan can be cut from the whole.
+                return self.tensor(
+                    Value(layout, memory.from_array(array, Layout(layout.meta.on(CPU), layout.strides), op))
+                )
             real = memory.from_array(array, layout, op)
         return real if real.is_meta else self.tensor(Value(real._layout, real))
 
     def number(self, example: float, name: str = "") -> Any:
         """A number whose value arrives with each call. It only works as an op's input."""
-        made: Any = _Real(example) if isinstance(example, float) else _Integer(example)
-        made.value = Value(Layout(number_meta(example)), name=name)  # type: ignore[arg-type]
+        return self.number_of(Value(Layout(number_meta(example)), name=name))  # type: ignore[arg-type]
+
+    @staticmethod
+    def number_of(value: Value) -> Any:
+        made: Any = _Real() if value.meta.dtype.is_floating_point else _Integer()
+        made.value = value
         return made
 
     def random_key(self, generator: Any) -> tuple[int, int]:
@@ -225,7 +236,8 @@ class Tracer:
         if not size and storage.nbytes:
             return
         self._overwritten.add(storage.value)
-        if offset or size != storage.nbytes or not all(map(_is_dense, (layout, storage.whole))):
+        is_cut = layout.meta.device.sbp is not None and not _is_all(storage.whole, layout, offset)
+        if is_cut or offset or size != storage.nbytes or not all(map(_is_dense, (layout, storage.whole))):
             inputs, frame = (self._contents(storage), source), Frame(storage.whole, layout, offset)
             (storage.value,) = self.emit(OVERWRITE, inputs, (frame,), [storage.whole])
             return
@@ -271,8 +283,10 @@ class Tracer:
             return self._run_now(op, inputs, attributes)
         if any(layout.meta.device is META for layout in results):
             return None
-        if op.decomposition is not None and not (op.name in SCHEDULES or op.expression or op.reducer):
-            return execution.decompose(op, inputs, attributes)
+        if found := execution.composite(
+            op, [getattr(each, "_layout", None) or number_meta(each) for each in inputs], attributes
+        ):
+            return execution.decompose(op, inputs, attributes, found)
         changed = [inputs[position] for position in (op.updates(len(inputs), *attributes) if op.updates else ())]
         new = [preserved_layout(each._layout) for each in changed]
         outputs = self.emit(op, [self.value(each) for each in inputs], attributes, [*results, *new])
@@ -289,6 +303,7 @@ class Tracer:
         results = self._infer(op, inputs, attributes)
         assert results is not None
         execution.check_destination(op, results[0].meta, destination._layout)
+        common_device(op.name, results[0].meta, destination._layout.meta)
         if op is COPY or op is ASSIGN:
             return self._store(destination, self.value(inputs[-1]))
         return self._store(destination, self.emit(op, [self.value(each) for each in inputs], attributes, results)[0])

@@ -10,16 +10,19 @@ import numpy as np
 from braidflow.core import devices, dtypes, shapes, strides
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.core.op import Op
+from braidflow.core.placement import Distribution
 from braidflow.core.strides import memory_format as MemoryFormat
 from braidflow.ops.families import meta_of
 from braidflow.ops.labels import broadcast_labels
 from braidflow.ops.registration import attach, method, public
 from braidflow.tensor import Tensor, apply, apply_into
 from braidflow.tensor.dispatch import is_recording
+from braidflow.tensor.execution import execute
+from braidflow.tensor.pieces import Piece
 
 
 def _check_source(source: TensorMeta, target: TensorMeta) -> TensorMeta:
-    if source.device is devices.META and target.device is not devices.META:
+    if source.device.type == "meta" and target.device.type != "meta":
         raise NotImplementedError("Cannot copy out of meta tensor; no data! Use to_empty() to give it storage")
     if shapes.broadcast("copy_", target.shape, source.shape) != target.shape:
         raise RuntimeError(f"copy_: shape {list(source.shape)} cannot be broadcast to {list(target.shape)}")
@@ -27,7 +30,17 @@ def _check_source(source: TensorMeta, target: TensorMeta) -> TensorMeta:
 
 
 def _copy_gradient(grad: Tensor, source_meta: TensorMeta) -> Tensor:
-    return grad if grad.device is source_meta.device else to(grad, source_meta.device)
+    return (
+        grad
+        if grad.device is source_meta.device or source_meta.device.sbp is not None
+        else to(grad, source_meta.device)
+    )
+
+
+def _copy_piece(piece: Piece, source: Any, *attributes: Any) -> Tensor:
+    """What boxing has just made needs no second copy; the caller copies what still belongs to an input."""
+    is_done = isinstance(source, Tensor) and source._layout.meta is piece.layouts[0].meta
+    return source if is_done else execute(COPY, (source,), (piece.layouts[0],))
 
 
 # The source, broadcast and converted, in exactly the given layout. A number as the source makes it a fill.
@@ -39,6 +52,7 @@ COPY = Op(
     strides=lambda result, source, layout: layout.strides,
     gradient=[_copy_gradient],
     linear=[["source"]],
+    piece=_copy_piece,
     reference=lambda source, layout: source,
 )
 # What autograd records for an overwrite: the old value's gradient is zero.
@@ -54,12 +68,22 @@ ASSIGN = Op(
 )
 
 
+def _place_like(own: Any, wanted: Any) -> devices.device:
+    """A global tensor keeps its ranks and its SBP, whether it is given a device type or its own `device`."""
+    place = devices.resolve(wanted, own)
+    if own.sbp is None or place is own:
+        return place
+    if place.sbp is None:
+        return Distribution(own.placement.of_type(place.type), own.sbp)
+    return own if wanted is own.whole else place
+
+
 def layout_like(
     input: Tensor, dtype: Any = None, device: Any = None, memory_format: MemoryFormat | None = None
 ) -> Layout:
     """The layout of a new tensor with this one's shape."""
     element = input.dtype if dtype is None else dtypes.checked(dtype)
-    place = devices.resolve(device, input.device)
+    place = _place_like(input._layout.meta.device, device)
     if memory_format is None or memory_format is MemoryFormat.preserve_format:
         return preserved_layout(input._layout, element, place)
     return Layout(TensorMeta(input.shape, element, place), strides.for_format(input.shape, memory_format))
@@ -173,7 +197,7 @@ def get_device(self: Tensor) -> int:
 def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
     if is_recording(self, src):
         return apply_into(ASSIGN, self, (self, src))
-    if self.is_meta:
+    if self._storage is None:
         _check_source(meta_of(src), self._layout.meta)
         return self
     return apply_into(COPY, self, (src,), (self._layout,))

@@ -8,7 +8,9 @@ from typing import Any
 
 from braidflow.core import devices, dtypes, shapes, strides
 from braidflow.core.meta import Layout, contiguous_layout, result_type
+from braidflow.core.placement import check_dims
 from braidflow.core.strides import memory_format as MemoryFormat
+from braidflow.ops import namespace
 from braidflow.ops.copying import COPY, check_representable, layout_like
 from braidflow.ops.families import meta_of
 from braidflow.ops.registration import attach, method, public
@@ -26,6 +28,8 @@ def new_layout(size: Any, dtype: Any, device: Any, memory_format: MemoryFormat |
         raise TypeError(f"the sizes {list(shape)} do not fit in 64 bits")
     element = dtypes.get_default_dtype() if dtype is None else dtypes.checked(dtype)
     layout = contiguous_layout(shape, element, devices.resolve(device, devices.defaults.stack[-1]))
+    if layout.meta.device.sbp is not None:
+        check_dims("a new tensor", layout.meta.device, len(shape))  # type: ignore[arg-type]
     return layout if memory_format is None else Layout(layout.meta, strides.for_format(shape, memory_format))
 
 
@@ -53,7 +57,7 @@ def filled(name: str, layout: Layout, value: Any, requires_grad: bool = False) -
 def defaults_from(tensor: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     """The options of a `new_*` method: the tensor's dtype and device, unless others are given."""
     given = {name: value for name, value in options.items() if value is not None}
-    return {"dtype": tensor.dtype, "device": tensor.device} | given
+    return {"dtype": tensor.dtype, "device": None if "placement" in given else tensor.device} | given
 
 
 def _factories(name: str, value: int | None) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
@@ -88,7 +92,7 @@ def _factories(name: str, value: int | None) -> tuple[Callable[..., Tensor], Cal
         return filled(name, layout_like(input, dtype, device, memory_format), value, requires_grad)
 
     def new(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-        return sized(*sizes, **defaults_from(self, options))
+        return getattr(namespace, name)(*sizes, **defaults_from(self, options))
 
     sized.__name__, like.__name__ = name, f"{name}_like"
     attach(f"new_{name}", new)

@@ -122,11 +122,16 @@ attach("new_tensor", _new_tensor)
 
 @method
 def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
-    """An array on the tensor's own memory. While it lives, ops on the tensor complete before they return."""
+    """An array on the tensor's own memory. While it lives, ops on the tensor complete before they return.
+
+    Of a global tensor it is a copy of the whole value, and every rank must call it.
+    """
     if is_recording(self) and not force:
         raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
     if self.is_meta:
         raise TypeError("can't convert a meta tensor to NumPy: it holds no values")
+    if self.is_global:
+        return memory.array_view(self).copy()
     layouts.restore(self)
     return memory.array_view(self, write=True)
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from braidflow.core import devices, dtypes
+from braidflow.core import devices, dtypes, world
 from braidflow.ops.registration import export, public
+from braidflow.runtime import communicator
 from braidflow.tensor import Tensor, memory
 from braidflow.tensor.state import state
 
@@ -92,7 +93,11 @@ def next_key(generator: Generator | None, device: devices.device) -> tuple[int, 
         raise TypeError(f"generator must be a braidflow.Generator or None, not {type(generator).__name__}")
     if state.tracer is not None and device is not devices.META:
         return state.tracer.random_key(generator)
-    seed, counter = advance(generator, int(device is not devices.META))
+    seed, counter = advance(generator, int(device.type != "meta"))
+    place = getattr(device, "placement", None)
+    if place is not None and place.type != "meta" and place.coordinates(world.rank()) is not None:
+        # Ranks may be seeded apart, but a global tensor has one value.
+        seed, counter = communicator.announce("a random op", place.flat, (seed, counter))
     return as_int64(seed), as_int64(counter)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from braidflow.core import dtypes
+from braidflow.core import dtypes, world
+from braidflow.ops.global_tensors import to_local
 from braidflow.ops.registration import method, public
 from braidflow.tensor import Tensor, memory
 
@@ -117,8 +118,19 @@ def _remarks(tensor: Tensor) -> list[str]:
     return remarks
 
 
+def _global_text(tensor: Tensor) -> str:
+    """Printing never communicates, so that one rank alone may do it."""
+    where, piece = tensor._layout.meta.device, to_local(tensor.detach())
+    is_inside = tensor.placement.coordinates(world.rank()) is not None
+    own = f"on rank {world.rank()}: {piece!r}" if is_inside else f"nothing on rank {world.rank()}"
+    history = "".join(f", {each}" for each in _remarks(tensor) if "grad" in each)
+    return f"global tensor(size={tuple(tensor.shape)}, dtype={tensor.dtype}, {where}{history})\n{own}"
+
+
 @method
 def __repr__(self: Tensor) -> str:
+    if self.is_global:
+        return _global_text(self)
     # Our own subclasses, such as Parameter, put their name on a line above.
     opening = "tensor(" if type(self).__module__.startswith("braidflow.") else f"{type(self).__name__}("
     text = opening + _body(self, len(opening))

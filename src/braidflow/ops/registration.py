@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 
 from braidflow.core import dtypes
 from braidflow.core.meta import contiguous_layout
+from braidflow.core.placement import distribution
 from braidflow.ops import functional_namespace, namespace
 from braidflow.tensor import Tensor, memory
 from braidflow.tensor.autocast import call_in
@@ -62,7 +63,8 @@ def public(
     """`out` and `inplace` derive those forms by computing the result and copying it."""
 
     def register(function: F) -> F:
-        exported = _with_out(function) if out else function
+        placed = _with_placement(function) if "device" in (function.__kwdefaults__ or ()) else function
+        exported = _with_out(placed) if out else placed
         for name in (function.__name__, *aliases):
             export(name, exported)
             if method:
@@ -91,6 +93,23 @@ def prepare_out(name: str, out: Tensor, shape: Sequence[int], inputs: Sequence[A
 def _check_cast(name: str, result: Tensor, destination: Tensor) -> None:
     if not dtypes.can_cast(result.dtype, destination.dtype):
         raise RuntimeError(f"{name}: result type {result.dtype} can't be cast to the output type {destination.dtype}")
+
+
+def _with_placement(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A factory that takes a device takes a placement and an SBP too."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, placement: Any = None, sbp: Any = None, **keywords: Any) -> Any:
+        if placement is None and sbp is None:
+            return function(*arguments, **keywords)
+        if keywords.pop("device", None) is not None:
+            raise TypeError(f"{function.__name__}() takes either a device, or a placement and an sbp")
+        where, wanted = distribution(function.__name__, placement, sbp), keywords.pop("requires_grad", False)
+        # Not every factory can make its result in pieces, and one that copies a tensor keeps that one's SBP.
+        result = function(*arguments, device=where, **keywords).to_global(where.placement, where.sbp)
+        return result.requires_grad_() if wanted else result
+
+    return call
 
 
 def _with_out(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from braidflow.core.meta import TensorMeta
-from braidflow.core.op import Op
+from braidflow.core.meta import TensorMeta, common_device
+from braidflow.core.op import AS_THEY_LIE, Op
 from braidflow.core.strides import order_of
+from braidflow.ops.global_tensors import moved
 from braidflow.tensor import Tensor, apply, layouts
 
 
@@ -26,7 +27,14 @@ def _updated(inputs: int, rule: Any, constants: Any, width: int, count: int) -> 
 
 
 # The inputs are `count` rows of `width` tensors, then the numbers.
-FUSED_UPDATE = Op("fused_update", ["*values"], ["rule", "constants", "width", "count"], infer=_infer, updates=_updated)
+FUSED_UPDATE = Op(
+    "fused_update",
+    ["*values"],
+    ["rule", "constants", "width", "count"],
+    infer=_infer,
+    labels=AS_THEY_LIE,
+    updates=_updated,
+)
 
 
 def _real(number: float) -> float:
@@ -50,6 +58,8 @@ def fused_update(
         # Rows of one launch run in parallel, so a parameter that is listed twice takes its updates in turn.
         for row in rows:
             fused_update(rule, [row], numbers, constants)
+    elif any(row[0].is_global for row in rows):
+        _update_pieces(rule, rows, numbers, constants)
     elif rows:
         for row in rows:
             # State loaded before a convolution first rearranged its weight would otherwise be copied at every step.
@@ -58,3 +68,20 @@ def fused_update(
                     layouts.rearrange(state, order_of(row[0]._layout.physical))
         inputs = (*[tensor for row in rows for tensor in row], *map(_real, numbers))
         apply(FUSED_UPDATE, inputs, (rule, constants, len(rows[0]), len(rows)))
+
+
+def _update_pieces(rule: Any, rows: Sequence[Sequence[Tensor]], numbers: Sequence[float], constants: Any) -> None:
+    """A row is updated in the SBP of its last tensor. So split state gives each rank a part of the work, as in ZeRO."""
+    by_placement: dict[Any, list[Tensor]] = {}
+    copied_back = []
+    for row in rows:
+        common_device("fused_update", *(each._layout.meta for each in row))
+        where: Any = row[-1]._layout.meta.device
+        cut = [moved(each, where.without_partial()) for each in row] if row[0].is_global else row
+        by_placement.setdefault(getattr(where, "placement", None), []).extend(cut)
+        copied_back += [pair for at, pair in enumerate(zip(row, cut)) if at != 1 and pair[0] is not pair[1]]
+    width = len(rows[0])
+    for tensors in by_placement.values():
+        apply(FUSED_UPDATE, (*tensors, *map(_real, numbers)), (rule, constants, width, len(tensors) // width))
+    for original, updated in copied_back:
+        original.copy_(updated)

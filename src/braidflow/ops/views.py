@@ -99,7 +99,9 @@ def _placed(meta: TensorMeta, pieces: Sequence[Tensor | None], op: Op, inputs: A
     first = next(piece for piece in pieces if piece is not None)._layout
     follows = first.private and first.meta.ndim == meta.ndim and 0 not in first.physical
     physical = strides.dense(meta.shape, strides.order_of(first.physical)) if follows else None
-    whole = apply(COPY, (0,), (Layout(first.meta.like(meta.shape), None, physical),))
+    like = first.meta.like(meta.shape)
+    like = like if meta.device.sbp is None else like.on(meta.device.without_partial())  # type: ignore[attr-defined]
+    whole = apply(COPY, (0,), (Layout(like, None, physical),))
     windows = apply(op, (whole, *inputs), attributes)
     for window, piece in zip(windows if isinstance(windows, tuple) else [windows], pieces):
         if piece is not None:

@@ -31,7 +31,7 @@ def casting_to(dtype: dtypes.dtype | None) -> Iterator[None]:
 
 def is_eligible(value: Any) -> bool:
     """Whoever chose float64 meant it, and only the CPU's tensors are under the CPU's autocast."""
-    return isinstance(value, Handle) and value._layout.meta.dtype in _ELIGIBLE and not value.is_meta  # type: ignore[attr-defined]
+    return isinstance(value, Handle) and value._layout.meta.dtype in _ELIGIBLE and value._storage is not None
 
 
 def cast(value: Any, dtype: dtypes.dtype) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import heapq
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from braidflow._native import Handle, is_disposable
 from braidflow.core.meta import TensorMeta
 from braidflow.tensor.history import edge_to
-from braidflow.tensor.nodes import AccumulateGrad, Anomalies, Edge, Gradients, Node, accumulate
+from braidflow.tensor.nodes import AccumulateGrad, Anomalies, Edge, Gradients, Node, accumulate, distributed
 from braidflow.tensor.state import state
 
 if TYPE_CHECKING:
@@ -175,6 +176,8 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
     captured: dict[Edge, Tensor] = {}
     pending: dict[Node, Gradients] = {}
     ready: list[tuple[float, int, Node]] = [(0, 0, root)]
+    # Leaves tie, and every rank must take them in the same order.
+    turns = itertools.count()
     while ready:
         node = heapq.heappop(ready)[2]
         grads = pending.pop(node, None)
@@ -182,6 +185,10 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
         results: list[Any] = []
         if grads is not None or node is root:
             grads = grads or []
+            if node.metas and node.metas[0].device.sbp is not None:
+                grads = [
+                    grad if grad is None else distributed(node, grad, meta) for grad, meta in zip(grads, node.metas)
+                ]
             if node.hooks is not None:
                 _run_tensor_hooks(node, grads, stores)
             if not stores and node in target_nodes:
@@ -201,7 +208,7 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
                 _deliver(node, results, position, pending[following], index, following.metas[index])
             users[following] -= 1
             if not users[following]:
-                heapq.heappush(ready, (-following.sequence, id(following), following))
+                heapq.heappush(ready, (-following.sequence, next(turns), following))
         del results
     return captured
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from braidflow._native import Handle, launch_key, new_tensor, range_pop, range_push
 from braidflow.backends.cpu.planner import build_program
+from braidflow.backends.cpu.program import SCHEDULES
 from braidflow.core import dtypes
 from braidflow.core import strides as stride_rules
 from braidflow.core.devices import META
@@ -16,7 +17,8 @@ from braidflow.core.errors import OperandTypeError
 from braidflow.core.meta import Layout, TensorMeta, common_device, number_meta
 from braidflow.core.op import Op
 from braidflow.runtime import debugging
-from braidflow.tensor import layouts, memory
+from braidflow.sharding import signatures
+from braidflow.tensor import layouts, memory, shards
 from braidflow.tensor.state import state
 
 Inputs = tuple[Any, ...]
@@ -69,17 +71,39 @@ def describe(op: Op, key: Inputs, inputs: Inputs) -> list[Description]:
     return described
 
 
+def metas_of(described: Sequence[Description]) -> list[Any]:
+    return [each.meta if isinstance(each, Layout) else each for each in described]
+
+
 def infer(op: Op, described: Sequence[Description], attributes: Inputs) -> list[Layout] | None:
-    metas = [each.meta if isinstance(each, Layout) else each for each in described]
-    device = common_device(op.name, *metas)
+    metas, told = metas_of(described), signatures.dictated(attributes)
+    # Only these two take a global tensor to other ranks, or to the meta device.
+    moves = told is None or op.name == "to_global" or (told.device.type == "meta" and is_global(described))
+    device = common_device(op.name, *metas, None if moves else told)
     inferred = op.infer(*metas, *attributes)
     if inferred is None:
         return None
     results = [inferred] if isinstance(inferred, TensorMeta) else inferred
     if device is META:
         results = [TensorMeta(meta.shape, meta.dtype, META) for meta in results]
+    elif told is None and device.sbp is not None:
+        if any(isinstance(each, Layout) for each in attributes):
+            raise RuntimeError(f"{op.name}: a global tensor cannot become a local one; use to_local() or numpy()")
+        wheres = signatures.choose(op, metas, attributes, results).outputs
+        results = [meta.on(where) for meta, where in zip(results, wheres)]
     strides = op.strides(results[0], *described, *attributes) if op.strides else None
     return [Layout(meta, strides if meta.shape == results[0].shape else None) for meta in results]
+
+
+def composite(op: Op, described: Sequence[Description], attributes: Inputs) -> Callable[..., Any] | None:
+    """The decomposition to use for the call, if no kernel or signature serves it better."""
+    if op.spread is not None and is_global(described) and (found := op.spread(*metas_of(described), *attributes)):
+        return found
+    return None if op.name in SCHEDULES or op.expression or op.reducer else op.decomposition
+
+
+def is_global(described: Sequence[Any]) -> bool:
+    return any(type(each) is Layout and each.meta.device.sbp is not None for each in described)
 
 
 def unpacked(results: Sequence[Any]) -> Any:
@@ -91,6 +115,12 @@ def _make_plan(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> Plan:
     if op.geometry is not None:
         return _view_plan(op, described, attributes)
     outputs = infer(op, described, attributes)
+    if is_global((*described, *(outputs or ()))):
+        if found := composite(op, described, attributes):
+            return lambda inputs: decompose(op, inputs, attributes, found)
+        return shards.make_plan(op, described, attributes, outputs)
+    if op.communication is not None:
+        return op.communication(outputs, *attributes)
     on_meta = any(isinstance(each, Layout) and each.meta.device is META for each in (*described, *(outputs or ())))
     if on_meta:
         if outputs is None:
@@ -111,6 +141,9 @@ def _make_plan_into(op: Op, key: Inputs, inputs: Inputs, attributes: Inputs) -> 
     outputs = infer(op, described, attributes)
     assert outputs is not None
     check_destination(op, outputs[0].meta, destination)
+    if is_global((*described, destination)):
+        common_device(op.name, *metas_of(described), destination.meta)
+        return shards.make_plan_into(op, described, attributes, destination)
     if destination.meta.device is META:
         return lambda inputs: ()
     program = build_program(op, described, attributes, outputs, destination)
@@ -136,12 +169,13 @@ def check_destination(op: Op, result: TensorMeta, destination: Layout) -> None:
         raise NotImplementedError(f"{op.name}: Cannot copy out of meta tensor; no data!")
 
 
-def decompose(op: Op, inputs: Inputs, attributes: Inputs) -> Any:
-    assert op.decomposition is not None
+def decompose(op: Op, inputs: Inputs, attributes: Inputs, function: Callable[..., Any] | None = None) -> Any:
+    function = function or op.decomposition
+    assert function is not None
     debugging.check_breakpoint(op.name)
     enabled, state.grad_enabled = state.grad_enabled, False
     try:
-        results = op.decomposition(*inputs, *attributes)
+        results = function(*inputs, *attributes)
     finally:
         state.grad_enabled = enabled
     # The results are the op's own: neither its inputs nor views of its working values.

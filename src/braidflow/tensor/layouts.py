@@ -39,6 +39,9 @@ def rearrange(tensor: Tensor, order: Sequence[int]) -> None:
     if state.tracer is not None:
         return state.tracer.rearrange(tensor, order)
     old = tensor._layout
+    if old.meta.device.sbp is not None:
+        piece = tensor._storage.local
+        return rearrange(piece, order) if piece is not None and tensor._storage.whole is old else None
     if not owns_storage(tensor) or tensor._storage.nbytes != old.meta.numel * old.meta.dtype.itemsize:
         return
     new = Layout(old.meta, old.strides, stride_rules.dense(old.meta.shape, order))

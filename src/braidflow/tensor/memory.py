@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +13,8 @@ from braidflow._native import Storage, new_tensor
 from braidflow.core import dtypes
 from braidflow.core.devices import CPU, META
 from braidflow.core.meta import Layout, contiguous_layout
+from braidflow.sharding import views
+from braidflow.tensor import shards
 from braidflow.tensor.state import state
 
 if TYPE_CHECKING:
@@ -40,6 +44,8 @@ def allocate(layout: Layout, op: str = "empty") -> Tensor:
         return new_tensor(None, layout)
     if state.tracer is not None:
         return state.tracer.allocate(layout)
+    if layout.meta.device is not CPU:
+        return shards.allocate(layout, op)
     return new_tensor(Storage.allocate(layout.span * layout.meta.dtype.itemsize, op, layout), layout)
 
 
@@ -64,6 +70,8 @@ def alias(source: Tensor, layout: Layout | None = None, shift: int = 0, logical_
     """A tensor without history on the same storage, with the same version counter."""
     if state.tracer is not None:
         source = state.tracer.stand_in(source)
+    if layout is not None and layout.meta.device.sbp is not None:
+        layout = views.framed(source._storage.whole, layout, source._offset + shift)
     result = new_tensor(
         source._storage, layout or source._layout, source._offset + shift, source._logical_offset + logical_shift
     )
@@ -91,7 +99,18 @@ def array_view(tensor: Tensor, write: bool = False) -> np.ndarray:
     storage, layout, offset = tensor._storage, tensor._layout, tensor._offset
     if storage is None:
         raise NotImplementedError("Cannot copy out of meta tensor; no data! Use to_empty() to give it storage")
+    if layout.meta.device is not CPU and not write:
+        return shards.whole_array(tensor)
     storage.wait(write)
+    return _array(storage, layout, offset)
+
+
+def later_array(tensor: Tensor) -> Callable[[], np.ndarray]:
+    """For a host instruction that lists the tensor's storage: it gives the memory that the tensor has now."""
+    return functools.partial(_array, tensor._storage, tensor._layout, tensor._offset)
+
+
+def _array(storage: Storage, layout: Layout, offset: int) -> np.ndarray:
     element = layout.meta.dtype
     if layout.span == 0:
         return np.empty(layout.meta.shape, element.numpy)
@@ -106,6 +125,8 @@ def from_array(array: np.ndarray, layout: Layout | None = None, op: str = "tenso
     """A copy of the array: contiguous and of its dtype, unless a layout says otherwise."""
     if state.tracer is not None:
         return state.tracer.constant(array, layout, op)
+    if layout is not None and layout.meta.device.sbp is not None:
+        return shards.from_array(array, layout, op)
     result = allocate(layout or contiguous_layout(array.shape, dtypes.from_numpy(array.dtype), CPU), op)
     if result._storage is not None:
         with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from braidflow._native import is_disposable
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
+from braidflow.core.sbp import broadcast, partial_sum
 from braidflow.core.strides import equivalent, is_dense
 from braidflow.runtime.sites import call_site
 from braidflow.tensor import memory
@@ -152,6 +153,10 @@ class Alias(Node):
 
 def accumulate(tensor: Tensor, grads: Gradients, index: int) -> None:
     """Adds `grads[index]` to `tensor.grad`. The list is passed so that a gradient nobody else holds can be kept."""
+    if state.tracer is not None and grads[index]._layout.meta is not tensor._layout.meta:
+        # A graph adds up partial sums as they are, and reduces them once.
+        tensor._grad = grads[index].clone() if tensor._grad is None else tensor._grad + grads[index]
+        return
     if tensor._grad is None:
         first = _owned(grads, index, _grad_layout(tensor._layout, type(tensor._node) is AccumulateGrad))
         # Another thread's backward pass may have stored one meanwhile.
@@ -162,6 +167,22 @@ def accumulate(tensor: Tensor, grads: Gradients, index: int) -> None:
         tensor._grad = tensor._grad + grads[index]
     else:
         tensor._grad.add_(grads[index])
+
+
+def distributed(node: Node, grad: Tensor, meta: TensorMeta) -> Tensor:
+    """A global gradient is cut like its tensor, so that the backward pass is as parallel as the forward one.
+
+    Where the tensor is whole, a partial sum passes through views and copies, and is reduced as late as it can be.
+    """
+    where: Any = meta.device
+    op = getattr(node, "op", None)
+    waits = op is not None and (op.geometry is not None or list(op.inputs) == ["source"])
+    is_leaf = type(node) is AccumulateGrad
+    wanted = where.sbp if is_leaf else where.without_partial().sbp
+    if node.hooks is None and (waits or (is_leaf and state.tracer is not None)):
+        own = grad._layout.meta.device.sbp
+        wanted = [now if (now, each) == (partial_sum, broadcast) else each for now, each in zip(own, wanted)]
+    return grad.to_global(where.placement, wanted)
 
 
 @functools.lru_cache(maxsize=1024)

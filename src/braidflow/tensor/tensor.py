@@ -35,7 +35,9 @@ class Tensor(TensorMethods):
 
     @property
     def device(self) -> devices.device:
-        return self._layout.meta.device
+        """A global tensor's stands for its placement: a factory that is given it makes a broadcast tensor there."""
+        place: Any = self._layout.meta.device
+        return place if place.sbp is None else place.whole
 
     @property
     def ndim(self) -> int:
@@ -43,11 +45,11 @@ class Tensor(TensorMethods):
 
     @property
     def is_cpu(self) -> bool:
-        return self._layout.meta.device is devices.CPU
+        return self._layout.meta.device.type == "cpu"
 
     @property
     def is_meta(self) -> bool:
-        return self._layout.meta.device is devices.META
+        return self._layout.meta.device.type == "meta"
 
     @property
     def itemsize(self) -> int:

@@ -16,7 +16,8 @@ def _is_plain_copy(node: Node) -> bool:
     return source.meta is result.meta and strides.equivalent(source.meta.shape, source.strides, result.strides)
 
 
-def share_common_work(computation: Computation) -> Computation:
+def share_common_work(computation: Computation, keeps_recomputation: bool = False) -> Computation:
+    """With `keeps_recomputation`, the backward pass shares nothing with the forward one."""
     nodes, replacements = [], dict[Value, Value]()
     seen: dict[tuple[Any, ...], Node] = {}
     for node in computation.nodes:
@@ -25,7 +26,8 @@ def share_common_work(computation: Computation) -> Computation:
         inputs = [each if type(each) is Value else repr(each) for each in node.inputs]
         numbers = [repr(each) for each in node.attributes if isinstance(each, int | float)]
         # A fill is quicker to repeat than to keep, and then to copy for each write into it.
-        earlier = seen.setdefault((node.op, *inputs, node.attributes, *numbers), node) if node.operands else node
+        key = node.op, *inputs, node.attributes, *numbers, keeps_recomputation and node.backward
+        earlier = seen.setdefault(key, node) if node.operands and not node.op.communication else node
         if _is_plain_copy(node):
             replacements[node.outputs[0]] = node.inputs[0]
         elif earlier is not node:

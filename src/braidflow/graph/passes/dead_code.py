@@ -8,7 +8,7 @@ from braidflow.graph.ir import Computation
 def remove_dead_code(computation: Computation) -> Computation:
     needed, kept = set(computation.results), []
     for node in reversed(computation.nodes):
-        if not needed.isdisjoint(node.outputs):
+        if node.op.communication or not needed.isdisjoint(node.outputs):
             needed.update(node.operands)
             kept.append(node)
     return computation._replace(nodes=kept[::-1])

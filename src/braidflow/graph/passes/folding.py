@@ -17,7 +17,7 @@ def fold_constants(computation: Computation) -> Computation:
     for node in computation.nodes:
         operands = node.operands
         small = all(each.meta.numel <= _MOST_ELEMENTS for each in node.outputs) or node.op is WINDOW
-        if small and all(each.constant is not None or each in known for each in operands):
+        if small and not node.op.communication and all(each.constant is not None or each in known for each in operands):
             known |= producers([node])
             if node.op.name in ("copy", "zeros", "ones", "full") and not operands:
                 cheap.update(node.outputs)

@@ -10,5 +10,5 @@ def sink_updates(computation: Computation) -> Computation:
     final = set(computation.updates.values()) - read
     early, late = [], []  # type: ignore[var-annotated]
     for node in computation.nodes:
-        (late if final.issuperset(node.outputs) else early).append(node)
+        (late if final.issuperset(node.outputs) and not node.op.communication else early).append(node)
     return computation._replace(nodes=early + late)

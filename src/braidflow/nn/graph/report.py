@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from braidflow.graph.global_plan import GlobalPlan
 from braidflow.graph.ir import Computation
 from braidflow.graph.plan import Plan
 from braidflow.runtime.memory import human
@@ -14,7 +15,7 @@ from braidflow.tensor import Tensor
 STAGES, MODULES, OPS, DETAIL = range(4)
 
 
-def summary(plan: Plan) -> str:
+def summary(plan: Plan | GlobalPlan) -> str:
     return (
         f"{len(plan.computation.nodes)} ops as {plan.kernel_count} kernels in {plan.segment_count} "
         f"segment{'s' * (plan.segment_count != 1)}, with an arena of {human(plan.arena_bytes)}"
@@ -41,7 +42,7 @@ class Report:
         if self._level >= DETAIL or (self._level == OPS and name == "trace"):
             print(computation)
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: Plan | GlobalPlan) -> None:
         self._line("plan", summary(plan))
         if self._level == OPS:
             print(plan.computation)

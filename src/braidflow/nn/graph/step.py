@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from braidflow.graph.cache import compiling
+from braidflow.graph.global_plan import GlobalPlan
 from braidflow.graph.ir import Value
 from braidflow.graph.launching import launch
-from braidflow.graph.pipeline import FINAL, JOINT, run_passes
+from braidflow.graph.pipeline import make_plan, optimize
 from braidflow.graph.plan import Plan
 from braidflow.graph.python.arguments import Request
 from braidflow.graph.python.guard import Binding
@@ -31,8 +32,8 @@ class Step:
 
     def __init__(self, setup: Setup, build: Callable[..., Any], request: Request, parameters: Sequence[str]) -> None:
         self._setup, report = setup, Report(setup.name, setup.debug_level)
-        self.plan: Plan | None = None
-        self._plans: dict[training.Tail | None, Plan] = {}
+        self.plan: Plan | GlobalPlan | None = None
+        self._plans: dict[training.Tail | None, Plan | GlobalPlan] = {}
         # By position, each input that has a gradient, and the input that holds its memory.
         self._trained: dict[int, Value] = {}
         holders: dict[Value, Value] = {}
@@ -74,7 +75,7 @@ class Step:
         finally:
             state.autocast = outer
 
-    def _plan(self, tail: training.Tail | None, updates: Sequence[Update]) -> Plan:
+    def _plan(self, tail: training.Tail | None, updates: Sequence[Update]) -> Plan | GlobalPlan:
         with compiling():
             # Another thread may have made it meanwhile.
             if tail in self._plans:
@@ -82,7 +83,7 @@ class Step:
             report, computation = Report(self._setup.name, self._setup.debug_level), self.trace.computation
             if tail is not None:
                 computation = training.append_tail(computation, self.trace.output_count, self._trained, tail, updates)
-            plan = Plan(self._setup.name, run_passes(run_passes(computation, JOINT, report.stage), FINAL, report.stage))
+            plan = make_plan(self._setup.name, optimize(computation, report.stage), report.stage)
             report.plan(plan)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans = {}

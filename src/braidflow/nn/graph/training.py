@@ -12,6 +12,7 @@ from braidflow.graph.ir import Computation, Value
 from braidflow.graph.tracer import Tracer
 from braidflow.nn.graph.setup import Setup
 from braidflow.nn.utils.clip_grad import get_total_norm
+from braidflow.ops.global_tensors import moved
 from braidflow.optim import Optimizer
 from braidflow.optim.fused import FusedOptimizer, Update
 from braidflow.tensor import Tensor, engine
@@ -146,6 +147,8 @@ def append_tail(
                 written[value] = tracer.tensor(computation.updates.get(value, value))
             tensors[at] = written[value].detach()
             tensors[at]._grad = tracer.tensor(gradient)
+            if value.meta.device.sbp is not None:
+                tensors[at]._grad = moved(tracer.tensor(gradient), value.meta.device)  # type: ignore[arg-type]
         flags = [any_not_finite([tensors[at].grad for at in own]) for own in tail.handed_out if tail.checks]
         for own, order in tail.clips:
             _clip([tensors[at].grad for at in own], number(), order)

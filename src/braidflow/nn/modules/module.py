@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from braidflow.core import dtypes
+from braidflow.core.sbp import broadcast
 from braidflow.nn.modules.graph_module import GraphModule
 from braidflow.nn.modules.hooks import EVERY_MODULE, CallHooks, Hook, call_with_hooks, options_from_pytorch, register
 from braidflow.nn.modules.state import _EXTRA_STATE_KEY_SUFFIX, ModuleState, _IncompatibleKeys  # noqa: F401
@@ -141,6 +142,21 @@ class Module(ModuleState, CallHooks):
                 memory_format=memory_format if tensor.ndim in (4, 5) else None,
             )
         )
+
+    def to_global(self: Self, placement: Any = None, sbp: Any = None) -> Self:
+        """As `Tensor.to_global`, in place. A split leaves the tensors that lack its dimension broadcast."""
+        given = sbp if sbp is None or isinstance(sbp, list | tuple) else [sbp]
+
+        def convert(tensor: Tensor) -> Tensor:
+            fitting = given and [
+                broadcast if getattr(each, "dim", None) not in (None, *range(tensor.ndim)) else each for each in given
+            ]
+            return tensor.to_global(placement, fitting)
+
+        return self._apply(convert)
+
+    def to_local(self: Self) -> Self:
+        return self._apply(lambda tensor: tensor.to_local())
 
     def to_empty(self: Self, *, device: Any, recurse: bool = True) -> Self:
         """Gives every tensor new memory on `device`, with undefined values."""

@@ -1,0 +1,44 @@
+"""A plan for global tensors: it runs this rank's plan on their pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from braidflow._native import Handle
+from braidflow.core import world
+from braidflow.core.meta import preserved_layout
+from braidflow.graph.ir import Computation
+from braidflow.graph.launching import launch
+from braidflow.graph.plan import Plan
+from braidflow.sharding.bounds import box
+from braidflow.tensor import Tensor, pieces, shards
+
+
+class GlobalPlan:
+    def __init__(self, name: str, logical: Computation, own: Computation) -> None:
+        self.logical, self.computation, self._plan = logical, own, Plan(name, own)
+        self.kernel_count, self.segment_count = self._plan.kernel_count, self._plan.segment_count
+        self.arena_bytes = self._plan.arena_bytes
+        self._global = [at for at, value in enumerate(logical.inputs) if value.meta.device.sbp is not None]
+        self.written = {at for at, value in enumerate(logical.inputs) if value in logical.updates}
+        self._outputs = [
+            (None, True)
+            if value.meta.device.sbp is None
+            else (preserved_layout(value.layout), box(value.meta, world.rank()) is not None)
+            for value in logical.outputs
+        ]
+
+    def launch(self, inputs: tuple[Any, ...], argument_count: int) -> Sequence[Tensor]:
+        own = list(inputs)
+        for at in self._global:
+            own[at] = shards.piece_of(inputs[at]) if isinstance(inputs[at], Handle) else None
+        made = iter(launch(self._plan, tuple(own), argument_count))
+        for at in self.written.intersection(self._global):
+            tensor = inputs[at]
+            if tensor._storage.whole is not tensor._layout and not pieces.is_direct(shards.frame_of(tensor)):
+                shards.write(tensor, shards.wrap(own[at], preserved_layout(tensor._layout)))
+        return [
+            next(made) if layout is None else shards.wrap(next(made) if is_held else None, layout)
+            for layout, is_held in self._outputs
+        ]
