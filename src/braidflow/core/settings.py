@@ -90,6 +90,14 @@ CPU_TARGET = Setting(
     "BRAIDFLOW_CPU_TARGET", "the instruction set of generated kernels", "host or avx2", "host", _choice("host", "avx2")
 )
 FULL_TRACEBACKS = Setting("BRAIDFLOW_FULL_TRACEBACKS", "whether errors show all our frames", _SWITCH, "0", _switch)
+LAZY_COMPILE_MODE = Setting(
+    "BRAIDFLOW_LAZY_COMPILE_MODE",
+    "who makes each rank's plan of a graph on global tensors",
+    "naive, rank_per_iter, rank_per_thread or rank_per_process",
+    "rank_per_process",
+    _choice("naive", "rank_per_iter", "rank_per_thread", "rank_per_process"),
+    True,
+)
 MEMORY_LIMIT = Setting(
     "BRAIDFLOW_MEMORY_LIMIT",
     "the budget for tensors",
