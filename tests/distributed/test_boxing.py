@@ -134,3 +134,15 @@ def follow_random_programs(is_compiled):
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_views_and_writes_follow_one_process(is_compiled):
     run_ranks(4, follow_random_programs, is_compiled)
+
+
+def use_a_row_of_a_large_table():
+    table = flow.ones(4001, 256, placement=flow.placement.all("cpu"), sbp=split(0))
+    flow.memory.reset_peak()
+    table[2000:2003].mul_(3)
+    assert table[1999:2004, 5].tolist() == [1, 3, 3, 3, 1]
+    assert flow.memory.peak() < 0.51 * table.nbytes
+
+
+def test_a_few_rows_need_no_copy_of_the_whole():
+    run_ranks(2, use_a_row_of_a_large_table)

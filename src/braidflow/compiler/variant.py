@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from braidflow.core.meta import preserved_layout
+from braidflow.core.meta import Layout, preserved_layout
 from braidflow.graph import partition
 from braidflow.graph.cache import compiling
 from braidflow.graph.ir import Value
@@ -19,6 +19,12 @@ from braidflow.tensor import Tensor, engine, history, nodes
 from braidflow.tensor.grad_mode import no_grad
 from braidflow.tensor.saved import Saved
 from braidflow.tensor.state import state
+
+
+def _gradient_layout(layout: Layout) -> Layout:
+    """Autograd hands a global tensor's gradient over split like the tensor, and never as a partial sum."""
+    where: Any = layout.meta.device
+    return logical(preserved_layout(layout, None, None if where.sbp is None else where.without_partial()))
 
 
 class Variant:
@@ -58,7 +64,7 @@ class Variant:
         wanted = [(made, value) for _, made, value in tracer.captured.values() if made._requires_grad]
         if not roots or not wanted:
             return []
-        self.seeds = {position: Value(logical(preserved_layout(each._layout))) for position, each in roots.items()}
+        self.seeds = {position: Value(_gradient_layout(each._layout)) for position, each in roots.items()}
         seeds = [tracer.tensor(value) for value in self.seeds.values()]
         before, tracer.backward = tracer.contents(), True
         try:

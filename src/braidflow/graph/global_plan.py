@@ -11,8 +11,9 @@ from braidflow.core.meta import preserved_layout
 from braidflow.graph.ir import Computation
 from braidflow.graph.launching import launch
 from braidflow.graph.plan import Plan
+from braidflow.sharding import views
 from braidflow.sharding.bounds import box
-from braidflow.tensor import Tensor, pieces, shards
+from braidflow.tensor import Tensor, shards
 
 
 class GlobalPlan:
@@ -36,7 +37,7 @@ class GlobalPlan:
         made = iter(launch(self._plan, tuple(own), argument_count))
         for at in self.written.intersection(self._global):
             tensor = inputs[at]
-            if tensor._storage.whole is not tensor._layout and not pieces.is_direct(shards.frame_of(tensor)):
+            if tensor._storage.whole is not tensor._layout and not views.is_direct(shards.frame_of(tensor)):
                 shards.write(tensor, shards.wrap(own[at], preserved_layout(tensor._layout)))
         return [
             next(made) if layout is None else shards.wrap(next(made) if is_held else None, layout)

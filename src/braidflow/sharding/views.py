@@ -14,7 +14,7 @@ from braidflow.core import strides
 from braidflow.core.frames import Frame
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.sbp import broadcast, partial_sum, split
-from braidflow.sharding.bounds import box, local_layout, sizes
+from braidflow.sharding.bounds import Box, box, sizes
 
 
 def _carrier(whole: Layout, dim: int, layout: Layout, offset: int) -> int | None:
@@ -66,24 +66,43 @@ def framed(whole: Layout, layout: Layout, offset: int) -> Layout:
     return Layout(TensorMeta(shape, element, where.having(sbp)), layout.strides)
 
 
-def padded(frame: Frame) -> Layout:
-    """The storage, as a partial sum along the axes where the view has become one."""
-    whole, view = frame.whole, frame.layout.meta.device
-    where: Any = whole.meta.device
-    sbp = [own if own is partial_sum else each for each, own in zip(where.sbp, view.sbp)]
-    return Layout(whole.meta.on(where.having(sbp)), whole.strides)
+def is_direct(frame: Frame) -> bool:
+    """Whether each rank's piece of the view is a view of its piece of the storage."""
+    return not _cut_dims(frame)
+
+
+def _cut_dims(frame: Frame) -> set[int]:
+    pairs = zip(frame.whole.meta.device.sbp, frame.layout.meta.device.sbp)
+    return {each.dim for each, own in pairs if own is partial_sum and each.dim is not None}
+
+
+def extent(frame: Frame, rank: int) -> Box:
+    """The part of the storage that this rank's piece of the view lies in. What the rank lacks of it counts as zero."""
+    whole, layout, offset = frame
+    bounds = list(box(whole.meta, rank) or ())
+    for dim in _cut_dims(frame):
+        size, stride = whole.meta.shape[dim], whole.strides[dim]
+        if size == 1:
+            bounds[dim] = 0, 1
+            continue
+        first = offset // layout.meta.dtype.itemsize % (size * stride)
+        last = first + sum((own - 1) * (step % (size * stride)) for own, step in zip(layout.meta.shape, layout.strides))
+        bounds[dim] = (first // stride, last // stride + 1) if last < size * stride else (0, size)
+    return tuple(bounds)
 
 
 @functools.lru_cache(maxsize=4096)
 def local_frame(frame: Frame, rank: int) -> Frame:
-    """The view within this rank's piece of the `padded` storage."""
-    whole, layout = padded(frame), frame.layout
-    own, bounds = local_layout(whole, rank), box(layout.meta, rank)
-    assert own is not None and bounds is not None
-    itemsize = layout.meta.dtype.itemsize
-    moves = [frame.offset // itemsize, *layout.strides]
-    for dim in strides.order_of(whole.strides):
-        if own.meta.shape[dim] != whole.meta.shape[dim]:
-            period, shorter = (each.meta.shape[dim] * whole.strides[dim] for each in (whole, own))
+    """The view within this rank's `extent` of the storage."""
+    whole, layout, offset = frame
+    bounds, order, itemsize = extent(frame, rank), strides.order_of(whole.strides), layout.meta.dtype.itemsize
+    shape = sizes(bounds)
+    skipped = sum(bounds[dim][0] * whole.strides[dim] for dim in _cut_dims(frame))
+    moves = [offset // itemsize - skipped, *layout.strides]
+    for dim in order:
+        if shape[dim] != whole.meta.shape[dim] > 1:
+            period, shorter = whole.meta.shape[dim] * whole.strides[dim], shape[dim] * whole.strides[dim]
             moves = [move // period * shorter + move % period for move in moves]
-    return Frame(own, Layout(TensorMeta(sizes(bounds), layout.meta.dtype), tuple(moves[1:])), moves[0] * itemsize)
+    own = TensorMeta(sizes(box(layout.meta, rank) or ()), layout.meta.dtype)
+    storage = Layout(TensorMeta(shape, whole.meta.dtype), strides.dense(shape, order))
+    return Frame(storage, Layout(own, tuple(moves[1:])), moves[0] * itemsize)

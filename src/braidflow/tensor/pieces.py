@@ -12,7 +12,7 @@ from braidflow.core.op import REGISTRY, Op
 from braidflow.core.placement import Distribution
 from braidflow.core.sbp import broadcast, partial_sum
 from braidflow.sharding import signatures, views
-from braidflow.sharding.bounds import Box, box, local_layout
+from braidflow.sharding.bounds import Box, box, local_layout, overlap
 from braidflow.tensor import execution, layouts, memory, transfers
 
 # From an input's position, piece, meta and wanted distribution to its new piece.
@@ -113,15 +113,21 @@ def _view(piece: Any, frame: Frame) -> Any:
     return memory.alias(piece, layout, offset // itemsize, frame.offset // itemsize)
 
 
-def is_direct(frame: Frame) -> bool:
-    """Whether each rank's piece of the view is a view of its piece of the storage."""
-    return views.padded(frame).meta is frame.whole.meta
+def _shared(piece: Any, padded: Any, frame: Frame, rank: int) -> list[Any]:
+    """The elements that the rank has of its extent, as a view of each. Empty if there are none."""
+    held, extent = box(frame.whole.meta, rank) or (), views.extent(frame, rank)
+    part = overlap(held, extent)
+    return [] if part is None else [transfers.narrowed(piece, part, held), transfers.narrowed(padded, part, extent)]
 
 
 def _padded(piece: Any, frame: Frame, rank: int) -> Any:
-    whole = views.padded(frame)
-    padded = transfers.convert(piece, frame.whole.meta, whole.meta.device, rank)  # type: ignore[arg-type]
-    return conformed(padded, local_layout(whole, rank))
+    if views.is_direct(frame):
+        return piece
+    layout = views.local_frame(frame, rank).whole
+    padded = execution.execute(REGISTRY["copy"], (transfers.nothing(layout.meta.dtype),), (layout,))
+    if pair := _shared(piece, padded, frame, rank):
+        transfers.assign(*reversed(pair))
+    return padded
 
 
 def window(piece: Any, frame: Frame, rank: int) -> Any:
@@ -151,6 +157,5 @@ def overwrite(piece: Any, frame: Frame, source: Any, meta: TensorMeta, rank: int
         return
     padded = _padded(piece, frame, rank)
     transfers.assign(_view(padded, views.local_frame(frame, rank)), source)
-    if padded is not piece:
-        held, whole = (box(each.meta, rank) for each in (frame.whole, views.padded(frame)))
-        transfers.assign(piece, transfers.narrowed(padded, held, whole))  # type: ignore[arg-type]
+    if padded is not piece and (pair := _shared(piece, padded, frame, rank)):
+        transfers.assign(*pair)

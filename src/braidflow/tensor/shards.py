@@ -15,7 +15,7 @@ from braidflow.core.op import REGISTRY, Op
 from braidflow.core.placement import Distribution, placement
 from braidflow.core.sbp import broadcast
 from braidflow.runtime import communicator
-from braidflow.sharding import signatures
+from braidflow.sharding import signatures, views
 from braidflow.sharding.bounds import local_layout
 from braidflow.tensor import execution, memory, pieces, transfers
 
@@ -116,14 +116,14 @@ def make_plan(
     if outputs is None:
         return lambda inputs: _run_unsized(call, inputs)
     if call.is_plain and len(outputs) == 1:
-        return _plain_plan(op, attributes, outputs[0], call.piece.layouts[0])
+        return _plain_plan(call, outputs[0])
 
     def run(inputs: tuple[Any, ...]) -> Any:
         given = _pieces(inputs)
         results, updated = call.run(given)
         for at, piece in zip(call.updated, updated):
             tensor = inputs[at]
-            if at in call.changed or not pieces.is_direct(frame_of(tensor)):
+            if at in call.changed or not views.is_direct(frame_of(tensor)):
                 write(tensor, wrap(piece, preserved_layout(tensor._layout)))
         storages = [each._storage for each in given if isinstance(each, Handle)]
         return execution.unpacked([wrap(_owned(piece, storages), layout) for piece, layout in zip(results, outputs)])
@@ -138,11 +138,17 @@ def _owned(piece: Any, storages: Sequence[Any]) -> Any:
     return execution.execute(REGISTRY["copy"], (piece,), (preserved_layout(piece._layout),))
 
 
-def _plain_plan(op: Op, attributes: Any, layout: Layout, own: Layout) -> Callable[..., Any]:
-    execute = execution.execute
+def _plain_plan(call: pieces.Call, layout: Layout) -> Callable[..., Any]:
+    """For small ops, whose time is all overhead."""
+    execute, op, attributes, own = execution.execute, call.op, call.attributes, call.piece.layouts[0]
+    tensors = [at for at, meta in enumerate(call.piece.inputs) if meta is not None]
 
     def run(inputs: tuple[Any, ...]) -> Any:
-        piece = execute(op, _pieces(inputs), attributes)
+        given = list(inputs)
+        for at in tensors:
+            storage = inputs[at]._storage
+            given[at] = storage.local if storage.whole is inputs[at]._layout else piece_of(inputs[at])
+        piece = execute(op, tuple(given), attributes)
         piece = piece if piece._layout is own else pieces.conformed(piece, own)
         return new_tensor(Shards(piece, layout), layout)  # type: ignore[arg-type]
 
@@ -175,7 +181,7 @@ def make_plan_into(op: Op, described: Sequence[Any], attributes: Any, destinatio
 
     def run(operands: tuple[Any, ...]) -> Any:
         *inputs, tensor = operands
-        if is_plain and told is None and (tensor._storage.whole is destination or pieces.is_direct(frame_of(tensor))):
+        if is_plain and told is None and (tensor._storage.whole is destination or views.is_direct(frame_of(tensor))):
             execution.execute_into(op, piece_of(tensor), _pieces(inputs), attributes)
         else:
             write(tensor, execution.execute(op, tuple(inputs), attributes))
