@@ -29,6 +29,8 @@ def _finish(requests: list[Any]) -> None:
 class Channel:
     """What the ranks of one collective can do together, on the host thread. Arrays are contiguous."""
 
+    DISAGREEMENT = "the ranks disagree"
+
     def __init__(self, ranks: Sequence[int]) -> None:
         self.ranks = ranks
 
@@ -39,12 +41,28 @@ class Channel:
             requests = [everyone.Irecv(array.reshape(-1).view(np.uint8), other, 0) for other, array in receives]
             _finish(requests + [everyone.Isend(array.reshape(-1).view(np.uint8), other, 0) for other, array in sends])
 
-    def all_reduce(self, source: np.ndarray, result: np.ndarray) -> None:
+    def all_reduce(self, source: np.ndarray, result: np.ndarray, combine: Any = np.add, average: bool = False) -> None:
         """Every rank gets the same sum, of any dtype. For bool it is the logical or."""
         parts = {other: source if other == world.rank() else np.empty_like(source) for other in self.ranks}
         others = [other for other in self.ranks if other != world.rank()]
         self.exchange([(other, source) for other in others], [(other, parts[other]) for other in others])
-        result[...] = functools.reduce(np.add, parts.values())
+        total = functools.reduce(combine, parts.values())
+        result[...] = total / len(parts) if average else total
+
+    def broadcast(self, array: np.ndarray, root: int) -> None:
+        if world.rank() == root:
+            self.exchange([(other, array) for other in self.ranks if other != root], [])
+        else:
+            self.exchange([], [(root, array)])
+
+    def share(self, value: Any) -> list[Any]:
+        return _share(self.ranks, value, 2)
+
+    def gather(self, value: Any, root: int) -> list[Any]:
+        return self.share(value) * (world.rank() == root)
+
+    def scatter(self, values: Sequence[Any], root: int) -> Any:
+        return self.share(values)[self.ranks.index(root)][self.ranks.index(world.rank())]
 
 
 def submit(
@@ -55,22 +73,29 @@ def submit(
     read: Sequence[Storage] = (),
     updated: Sequence[Storage] = (),
     created: Sequence[Storage] = (),
-) -> None:
+    timeout: float | None = None,
+) -> Callable[[], bool]:
     """Queues a collective of `ranks`, which must all give the same name and signature."""
-    host.submit(name, lambda: work(Channel(ranks)), read, updated, created)
+    done: list[Any] = []
+    host.submit(name, lambda: done.extend([_share(ranks, None, 2), work(Channel(ranks))]), read, updated, created)
+    return lambda: bool(done)
 
 
 def share(name: str, ranks: Sequence[int], value: Any) -> list[Any]:
     """Each rank's small Python value. It runs on the calling thread, and does not wait for queued collectives."""
+    return _share(ranks, value, 1)
+
+
+def _share(ranks: Sequence[int], value: Any, tag: int) -> list[Any]:
     if len(ranks) == 1:
         return [value]
     everyone = _mpi().COMM_WORLD
-    requests = [everyone.isend(value, other, 1) for other in ranks]
+    requests = [everyone.isend(value, other, tag) for other in ranks]
     found = []
     for other in ranks:
-        while not everyone.iprobe(other, 1):
+        while not everyone.iprobe(other, tag):
             time.sleep(1e-4)
-        found.append(everyone.recv(None, other, 1))
+        found.append(everyone.recv(None, other, tag))
     _finish(requests)
     return found
 
