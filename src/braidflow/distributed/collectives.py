@@ -167,7 +167,9 @@ def broadcast(
     root = member("broadcast", group.ranks, src, group_src)
 
     def work(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
-        channel.broadcast((inputs or outputs)[0], root)
+        if inputs and not np.may_share_memory(inputs[0], outputs[0]):
+            outputs[0][...] = inputs[0]
+        channel.broadcast(outputs[0], root)
 
     # The root lists it as an output too, so that a failure reaches its tensor like the others'.
     inputs = [tensor] if world.rank() == root else []
