@@ -9,7 +9,7 @@ from typing import Any
 Rule = Callable[..., Any]
 
 REGISTRY: dict[str, Op] = {}
-# The `labels` of an op without results whose caller has brought the global inputs into SBPs that fit each other.
+# The `labels` of an op whose caller has brought the global inputs into SBPs that fit, and whose `infer` gives the rest.
 AS_THEY_LIE: Any = object()
 
 

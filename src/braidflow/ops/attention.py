@@ -7,19 +7,22 @@ from typing import Any
 
 from braidflow.core import dtypes, shapes, strides
 from braidflow.core.meta import Layout, TensorMeta, contiguous_layout
+from braidflow.core.numbering import Numbering
 from braidflow.core.op import Op
 from braidflow.core.shapes import Shape
 from braidflow.kernel import Value, random
 from braidflow.kernel.math import select
 from braidflow.ops import namespace
 from braidflow.ops.dropout import dropout_arguments
-from braidflow.ops.labels import letters
+from braidflow.ops.labels import equation, letters
 from braidflow.ops.random import RANDOM
 from braidflow.ops.reductions import widened
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import lower_precision
 from braidflow.tensor.dispatch import is_recording
+from braidflow.tensor.execution import execute
+from braidflow.tensor.pieces import Piece
 
 _NAME = "scaled_dot_product_attention"
 # The last four are None without dropout.
@@ -31,13 +34,19 @@ def _kept(words: random.Words, element: dtypes.dtype, index: Value, threshold: V
     return random.dropout_factor(word, threshold, boost.cast(element))
 
 
-def _dropped(values: Tensor, seed: int | None, counter: int | None, *numbers: Any) -> Tensor:
+def _dropped(values: Tensor, heads: Numbering | None, seed: int | None, counter: int | None, *numbers: Any) -> Tensor:
     """Neighbouring keys share the words of one Philox block, since a block for each would double attention's cost."""
     if seed is None:
         return values
     *rows, keys = values.shape
     layout = contiguous_layout((*rows, shapes.ceil_divide(keys, random.WORDS)), values.dtype, values.device)
-    factors = [apply(RANDOM, (seed, counter, index, *numbers), (_kept, layout)) for index in range(random.WORDS)]
+    numbering = None
+    if heads is not None:
+        queries, draws = layout.meta.shape[-2:]
+        origin, *steps = (each * queries * draws for each in (heads.origin, *heads.steps))
+        numbering = Numbering(origin, (*steps, draws, 1))
+    attributes = (_kept, numbering, layout)
+    factors = [apply(RANDOM, (seed, counter, index, *numbers), attributes) for index in range(random.WORDS)]
     return values * namespace.stack(factors, -1).flatten(-2).narrow(-1, 0, keys)
 
 
@@ -59,16 +68,20 @@ def _weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float, caus
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, *rest: Any
 ) -> tuple[Tensor, ...]:
-    *dropout, causal = rest
+    *dropout, causal, numbering = rest
     weights, peak, reciprocal = _weights(query, key, mask, scale, causal)
-    return (_dropped(weights, *dropout) @ widened(value)).to(query.dtype), peak.squeeze(-1), reciprocal.squeeze(-1)
+    return (
+        (_dropped(weights, numbering, *dropout) @ widened(value)).to(query.dtype),
+        peak.squeeze(-1),
+        reciprocal.squeeze(-1),
+    )
 
 
 def _backward(incoming: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """It uses none of the forward's results, so that it can be differentiated."""
-    mask, _, _, _, scale, *dropout, causal, order = rest
+    mask, _, _, _, scale, *dropout, causal, order, numbering = rest
     grad, weights = widened(incoming), _weights(query, key, mask, scale, causal)[0]
-    kept = _dropped(weights, *dropout)
+    kept = _dropped(weights, numbering, *dropout)
     products = kept * (grad @ widened(value).transpose(-2, -1))
     of_scores = (products - weights * products.sum(-1, True)) * scale
     results = of_scores @ widened(key), of_scores.transpose(-2, -1) @ widened(query), kept.transpose(-2, -1) @ grad
@@ -89,7 +102,7 @@ def _infer(query: TensorMeta, key: TensorMeta, value: TensorMeta, *rest: Any) ->
 
 
 def _infer_backward(incoming: TensorMeta, *rest: Any) -> tuple[TensorMeta, ...]:
-    return tuple(each.like(tuple(each.shape[dim] for dim in rest[-1])) for each in rest[:3])
+    return tuple(each.like(tuple(each.shape[dim] for dim in rest[-2])) for each in rest[:3])
 
 
 def _strides(result: TensorMeta, query: Layout, *rest: Any) -> Shape:
@@ -97,11 +110,20 @@ def _strides(result: TensorMeta, query: Layout, *rest: Any) -> Shape:
 
 
 def _labels(*arguments: Any) -> str:
-    """The batch dimensions can be cut, unless that would renumber dropout's draws."""
-    query, _, _, mask, _, seed, *_ = arguments
-    batch = letters(query.ndim - 2) if seed is None else "_" * (query.ndim - 2)
-    terms = [f"{batch}__" if each.ndim else "" for each in arguments if isinstance(each, TensorMeta)]
-    return f"{','.join(terms)}->{batch}__,{batch}_,{batch}_"
+    rows = f"{letters(arguments[0].ndim - 2)}_"
+    return equation(arguments, [f"{rows}_"] * 4, f"{rows}_,{rows}")
+
+
+def _backward_labels(*arguments: Any) -> str:
+    rows = f"{letters(arguments[0].ndim - 2)}_"
+    return equation(arguments, [*[f"{rows}_"] * 6, rows, rows], "".join(f"{rows}_"[dim] for dim in arguments[-2]))
+
+
+def _on_piece(op: Op, piece: Piece, arguments: tuple[Any, ...]) -> Any:
+    """Dropout's draws are numbered by the heads' places in the whole."""
+    whole: Any = piece.inputs[0]
+    numbering = Numbering.of(whole.shape[:-2], piece.box(whole))
+    return execute(op, arguments[: len(op.inputs)], (*arguments[len(op.inputs) : -1], numbering))
 
 
 def _gradient(
@@ -121,28 +143,31 @@ def _gradient(
     order = _order(query.stride())
     inputs = (grad, query, key, value, mask, *results, scale, seed, counter, threshold, boost)
     back = sorted(range(len(order)), key=order.__getitem__)
-    return [*(each.permute(back) for each in apply(ATTENTION_BACKWARD, inputs, (causal, order))), *[None] * 6]
+    return [*(each.permute(back) for each in apply(ATTENTION_BACKWARD, inputs, (causal, order, None))), *[None] * 6]
 
 
 # All the tensors have the same batch dimensions, and the mask has the shape of the scores.
-ATTENTION = Op(
+ATTENTION: Op = Op(
     _NAME,
     ["query", "key", "value", "mask", *_NUMBERS],
-    ["causal"],
+    ["causal", "numbering"],
     infer=_infer,
     strides=_strides,
     gradient=_gradient,
     differentiable_outputs=1,
     labels=_labels,
+    piece=lambda piece, *arguments: _on_piece(ATTENTION, piece, arguments),
     decomposition=_forward,
 )
 # The three gradients come permuted by `order`, which is how results of different shapes get the query's layout.
-ATTENTION_BACKWARD = Op(
+ATTENTION_BACKWARD: Op = Op(
     f"{_NAME}_backward",
     ["incoming", "query", "key", "value", "mask", "attended", "peak", "reciprocal", *_NUMBERS],
-    ["causal", "order"],
+    ["causal", "order", "numbering"],
     infer=_infer_backward,
+    labels=_backward_labels,
     linear=[["incoming"]],
+    piece=lambda piece, *arguments: _on_piece(ATTENTION_BACKWARD, piece, arguments),
     decomposition=_backward,
 )
 
@@ -199,8 +224,8 @@ def _attend(
     inputs = (query, key, value, mask, scale, *(dropout_arguments(p, query.device) if p else [None] * 4))
     # The mask's gradient is as large as the scores, so tiling would save nothing.
     if is_recording(mask) or not (query.numel() and value.numel()):
-        return _forward(*inputs, causal)[0]  # type: ignore[arg-type]
-    return apply(ATTENTION, inputs, (causal,))[0]
+        return _forward(*inputs, causal, None)[0]  # type: ignore[arg-type]
+    return apply(ATTENTION, inputs, (causal, None))[0]
 
 
 @functional

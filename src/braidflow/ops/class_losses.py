@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from braidflow.core import dtypes
@@ -11,9 +12,11 @@ from braidflow.core.meta import TensorMeta, preserved_layout
 from braidflow.core.op import Op
 from braidflow.core.shapes import replaced
 from braidflow.ops import namespace
+from braidflow.ops.labels import equation, is_split, letters
 from braidflow.ops.losses import chosen_reduction, reduced
 from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional
+from braidflow.ops.spreading import along, whole
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
 from braidflow.tensor.dispatch import is_recording
@@ -68,7 +71,8 @@ def _masses(
     ignored = labels == ignore_index
     weights = widened(input.new_ones(classes) if weight is None else weight)
     shares = weights.index_select(0, labels.masked_fill(ignored, 0).flatten()).view(labels.shape) * ~ignored
-    masses = shares * (_along_classes(namespace.arange(classes, device=input.device), input) == labels)
+    numbers = namespace.arange(classes, device=along(input._layout.meta, [dim]))
+    masses = shares * (_along_classes(numbers, input) == labels)
     if smoothing is not None:
         masses = masses * (1 - smoothing) + _along_classes(weights, input) * smoothing / classes * ~ignored
     return masses, shares.sum(), ignored
@@ -93,16 +97,34 @@ def _loss_gradient(logits: bool, incoming: Tensor, input: Tensor, *arguments: An
     return (slopes.masked_fill(ignored, 0) * scale).to(input.dtype)
 
 
+def _labels(*arguments: Any, backward: bool = False) -> str:
+    """Samples can be cut, but not those of a mean, whose divisor counts them all."""
+    input, reduction = arguments[backward], arguments[-1]
+    samples = "_" * (input.ndim - 1) if reduction == "mean" else letters(input.ndim - 1)
+    scores, losses = f"{samples[:1]}_{samples[1:]}", samples if reduction == "none" else ""
+    if backward:
+        return equation(arguments, (losses, scores, samples, "_"), scores)
+    return equation(arguments, (scores, samples, "_"), losses)
+
+
+def _spread(function: Callable[..., Tensor], input: TensorMeta) -> Callable[..., Tensor] | None:
+    """Ranks that share the classes exchange a few numbers for each sample."""
+    return function if is_split(input, [_class_dim(input)]) else None
+
+
 def _record(name: str, logits: bool) -> Op:
     """`logits` says whether the scores still need a log-softmax. `smoothing` is None where there is none."""
+    loss, loss_gradient = functools.partial(_loss, logits), functools.partial(_loss_gradient, logits)
     backward = Op(
         f"{name}_backward",
         ["incoming", *_INPUTS],
         ["reduction"],
         infer=lambda incoming, input, *rest: input,
         strides=lambda result, incoming, input, *rest: preserved_layout(input).strides,
+        labels=functools.partial(_labels, backward=True),
         linear=[["incoming"]],
-        decomposition=functools.partial(_loss_gradient, logits),
+        spread=lambda incoming, input, *rest: _spread(loss_gradient, input),
+        decomposition=loss_gradient,
     )
 
     def gradient(
@@ -116,7 +138,9 @@ def _record(name: str, logits: bool) -> Op:
         ["reduction"],
         infer=functools.partial(_infer, name),
         gradient=[gradient, None, None, None, None],
-        decomposition=functools.partial(_loss, logits),
+        labels=_labels,
+        spread=lambda input, *rest: _spread(loss, input),
+        decomposition=loss,
     )
 
 
@@ -131,7 +155,22 @@ def _with_indices(
     if input.ndim == 1 and target.shape == (1,):
         target = target.view(())
     inputs = (input, target, weight, operator.index(ignore_index), float(smoothing) if smoothing > 0 else None)
+    if reduction == "mean" and any(is_split(each._layout.meta, range(each.ndim)) for each in (input, target)):
+        return _global_mean(op, *inputs)
     return apply(op, inputs, (reduction,))
+
+
+def _global_mean(op: Op, input: Tensor, target: Tensor, weight: Tensor | None, ignored: int, smoothing: Any) -> Tensor:
+    """One all-reduce carries the sum of the losses and that of their weights."""
+    _infer(op.name, input._layout.meta, target._layout.meta, None if weight is None else weight._layout.meta, "mean")
+    weight = None if weight is None else widened(weight)
+    total = apply(op, (widened(input), target, weight, ignored, smoothing), ("sum",))
+    shares = (target.long() != ignored).to(total.dtype)
+    if weight is not None and len(weight):
+        # The loss has checked the labels.
+        shares = shares * weight[target.long().clamp(0, len(weight) - 1)]
+    total, divisor = whole(namespace.stack([total, shares.sum()]))
+    return (total / divisor.detach()).to(input.dtype)
 
 
 def _with_probabilities(

@@ -81,14 +81,14 @@ def _strides(result: TensorMeta, first: Layout, second: Layout, *rest: Any) -> S
 
 
 def _labels(first: str, second: str, result: str) -> Callable[..., str]:
-    """Channels can be cut only without groups, and summed ones only without a bias."""
+    """Channels can be cut only without groups."""
 
     def labels(*arguments: Any) -> str:
         form = next(each for each in arguments if isinstance(each, Convolution))
         has_bias = isinstance(arguments[2], TensorMeta)
         terms = [term + "_" * len(form.stride) for term in (first, second, result)]
         equation = ",".join(terms[:2] + [result[1]] * has_bias) + "->" + terms[2]
-        pinned = "io" if form.groups > 1 else first[1] if has_bias else ""
+        pinned = "io" if form.groups > 1 else ""
         return equation.translate(dict.fromkeys(map(ord, pinned), "_"))
 
     return labels

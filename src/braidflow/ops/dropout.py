@@ -6,11 +6,14 @@ from typing import Any
 
 from braidflow.core import devices, dtypes
 from braidflow.core.meta import TensorMeta
+from braidflow.core.numbering import Numbering
 from braidflow.core.op import Op
 from braidflow.ops.generator import next_key
+from braidflow.ops.labels import broadcast_labels
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor, apply, apply_into
-from braidflow.tensor.execution import elementwise_strides
+from braidflow.tensor.execution import elementwise_strides, execute
+from braidflow.tensor.pieces import Piece
 
 # The value that SELU approaches for very negative inputs, which alpha dropout gives to dropped elements.
 _SELU_FLOOR = -1.7580993408473766
@@ -23,17 +26,25 @@ def _infer(input: TensorMeta, *numbers: Any) -> TensorMeta:
 
 
 def _gradient(grad: Tensor, seed: int, counter: int, threshold: int, scale: float) -> Tensor:
-    return apply(DROPOUT, (grad, seed, counter, threshold, scale))
+    return apply(DROPOUT, (grad, seed, counter, threshold, scale), (None,))
+
+
+def _drop_piece(piece: Piece, *arguments: Any) -> Tensor:
+    whole = piece.outputs[0]
+    return execute(DROPOUT, arguments[:-1], (Numbering.of(whole.shape, piece.box(whole)),))
 
 
 # Drops an element whose random word is below the threshold. The gradient draws the mask again, so none is saved.
 DROPOUT = Op(
     "dropout",
     ["input", "seed", "counter", "threshold", "scale"],
+    ["numbering"],
     infer=_infer,
     strides=elementwise_strides,
     gradient=[_gradient, None, None, None, None],
+    labels=broadcast_labels,
     linear=[["input"]],
+    piece=_drop_piece,
 )
 
 
@@ -53,7 +64,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not _is_active(input, p, training):
         return input
     inputs = (input, *dropout_arguments(float(p), input.device))
-    return apply_into(DROPOUT, input, inputs) if inplace else apply(DROPOUT, inputs)
+    return apply_into(DROPOUT, input, inputs, (None,)) if inplace else apply(DROPOUT, inputs, (None,))
 
 
 def _channel_shape(input: Tensor, leading: int = 2) -> tuple[int, ...]:

@@ -11,11 +11,10 @@ from braidflow.core.addressing import Addressing
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
 from braidflow.ops.joining import cat
-from braidflow.ops.labels import letters
 from braidflow.ops.padding import pad
 from braidflow.ops.ranges import arange
 from braidflow.ops.registration import functional
-from braidflow.ops.selection import INDEX_TYPES, infer_read, read, summed, written
+from braidflow.ops.selection import INDEX_TYPES, infer_read, read, read_labels, read_piece, summed, written
 from braidflow.tensor import Tensor, apply
 
 _ROWS = Addressing("embedding", (0,), 0)
@@ -24,22 +23,23 @@ _NO_PADDING = -1
 
 def _table_gradient(grad: Tensor, weight_meta: TensorMeta, index: Tensor, padding: int, by_frequency: bool) -> Tensor:
     if by_frequency:
-        counts = summed(weight_meta.shape[:1], index.new_ones((), dtype=dtypes.int64), [index], _ROWS)
+        counts = summed(weight_meta.like(weight_meta.shape[:1]), index.new_ones((), dtype=dtypes.int64), [index], _ROWS)
         grad = grad / read(counts, [index], _ROWS).unsqueeze(-1)
-    table = summed(weight_meta.shape, grad, [index], _ROWS)
+    table = summed(weight_meta, grad, [index], _ROWS)
     if padding != _NO_PADDING:
         table[padding].zero_()
     return table
 
 
-EMBEDDING = Op(
+EMBEDDING: Op = Op(
     "embedding",
     ["weight", "index"],
     ["addressing", "padding", "by_frequency"],
     infer=lambda weight, index, addressing, *options: infer_read(weight, index, addressing),
     gradient=[_table_gradient, None],
-    labels=lambda weight, index, *attributes: "_a,{0}->{0}a".format(letters(index.ndim, 1)),
+    labels=lambda weight, index, addressing, *options: read_labels(weight, index, addressing),
     linear=[["weight"]],
+    piece=lambda *arguments: read_piece(EMBEDDING, *arguments),
     reference=lambda weight, index, *attributes: weight[index],
 )
 
@@ -95,7 +95,12 @@ def embedding(
 
 def _bag_numbers(index: Tensor, edges: Tensor, padding: int) -> Tensor:
     """The bag of each index. Those that count for none get the number after the last bag's."""
-    starts = summed((len(index) + 1,), edges.new_ones((), dtype=dtypes.int64), [edges[1:].clamp(0, len(index))], _ROWS)
+    starts = summed(
+        index._layout.meta.like((len(index) + 1,)),
+        edges.new_ones((), dtype=dtypes.int64),
+        [edges[1:].clamp(0, len(index))],
+        _ROWS,
+    )
     return starts[:-1].cumsum(0).masked_fill(index == padding, len(edges) - 1)
 
 

@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from braidflow.core.meta import TensorMeta
+
+
+def is_split(meta: TensorMeta | None, dims: Iterable[int]) -> bool:
+    """Whether ranks hold different parts of one of these dimensions."""
+    where: Any = meta and meta.device
+    return where is not None and where.sbp is not None and any(map(where.axes_splitting, dims))
+
+
+def equation(arguments: Sequence[Any], terms: Sequence[str], results: str) -> str:
+    """`terms` has an entry for each leading argument, present or not. The inputs after them are numbers."""
+    padded = zip(arguments, [*terms, *[""] * len(arguments)])
+    return f"{','.join(term for each, term in padded if isinstance(each, TensorMeta))}->{results}"
 
 
 def letters(count: int, first: int = 0) -> str:

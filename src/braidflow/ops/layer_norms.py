@@ -9,13 +9,16 @@ from typing import Any
 
 from braidflow.core import dtypes, shapes, strides
 from braidflow.core.meta import Layout, TensorMeta
-from braidflow.core.op import Op
+from braidflow.core.op import REGISTRY, Op
 from braidflow.core.shapes import Shape
 from braidflow.ops import functional_namespace as F
 from braidflow.ops import namespace
+from braidflow.ops.labels import equation, letters
 from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.execution import execute
+from braidflow.tensor.pieces import Piece
 
 # The input is seen in `shape` and standardized over `dims`; the weight and the bias are seen in `parameter_shape`.
 _FRAME = ["shape", "parameter_shape", "dims"]
@@ -59,13 +62,44 @@ def _infer_backward(incoming: TensorMeta, input: TensorMeta, *rest: Any) -> tupl
     return input, parameter, parameter
 
 
+def _samples(input: TensorMeta | Tensor, shape: Shape, dims: Shape) -> int:
+    """How many leading dimensions count samples. Groups, which make the frame longer, are not among them."""
+    return dims[0] - (len(shape) - input.ndim)
+
+
+def _term(input: TensorMeta, shape: Shape, parameter_shape: Shape, dims: Shape) -> str:
+    return letters(_samples(input, shape, dims)).ljust(input.ndim, "_")
+
+
+def _pinned(parameter: TensorMeta | None) -> str:
+    return "_" * (parameter.ndim if parameter else 0)
+
+
+def _labels(input: TensorMeta, weight: Any, bias: Any, eps: TensorMeta, *frame: Shape) -> str:
+    term = _term(input, *frame)
+    return equation((input, weight, bias, eps), (term, _pinned(weight), _pinned(bias)), term)
+
+
+def _backward_labels(incoming: TensorMeta, input: TensorMeta, weight: Any, eps: TensorMeta, *frame: Shape) -> str:
+    term = _term(input, *frame)
+    return equation((incoming, input, weight, eps), (term, term, _pinned(weight)), f"{term},{'_' * len(frame[1])}")
+
+
+def _on_piece(name: str, piece: Piece, first: Tensor, *arguments: Any) -> Any:
+    *others, shape, parameter_shape, dims = arguments
+    count = _samples(first, shape, dims)
+    return execute(REGISTRY[name], (first, *others), ((*first.shape[:count], *shape[count:]), parameter_shape, dims))
+
+
 def _record(name: str, keeps_format: bool, centred: bool = True) -> Op:
     backward = Op(
         f"{name}_backward",
         ["incoming", "input", "weight", "eps"],
         _FRAME,
         infer=_infer_backward,
+        labels=_backward_labels,
         linear=[["incoming"]],
+        piece=functools.partial(_on_piece, f"{name}_backward"),
         decomposition=functools.partial(_backward, centred),
     )
 
@@ -98,8 +132,17 @@ def _record(name: str, keeps_format: bool, centred: bool = True) -> Op:
             None,
         ]
 
-    inputs, forward = ["input", "weight", "bias", "eps"], functools.partial(_forward, centred)
-    return Op(name, inputs, _FRAME, infer=infer, strides=output_strides, gradient=gradient, decomposition=forward)
+    return Op(
+        name,
+        ["input", "weight", "bias", "eps"],
+        _FRAME,
+        infer=infer,
+        strides=output_strides,
+        gradient=gradient,
+        labels=_labels,
+        piece=functools.partial(_on_piece, name),
+        decomposition=functools.partial(_forward, centred),
+    )
 
 
 LAYER_NORM, GROUP_NORM = _record("layer_norm", False), _record("group_norm", True)

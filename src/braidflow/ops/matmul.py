@@ -11,7 +11,7 @@ import numpy as np
 from braidflow.core import dtypes, shapes
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
-from braidflow.ops.labels import broadcast_labels, letters
+from braidflow.ops.labels import broadcast_labels, equation, letters
 from braidflow.ops.registration import attach, functional, public
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import call_in, lower_precision, own_precision
@@ -64,7 +64,14 @@ def _infer_linear(input: TensorMeta, weight: TensorMeta, bias: TensorMeta | None
 
 def _linear_labels(input: TensorMeta, weight: TensorMeta, bias: TensorMeta | None) -> str:
     rows = letters(input.ndim - 1)
-    return f"{rows}K,NK->{rows}N" if bias is None else f"{rows}_,N_,N->{rows}N"
+    return equation((input, weight, bias), (f"{rows}K", "NK", "N"), f"{rows}N")
+
+
+def _over_rows(left: Tensor, right: Tensor) -> Tensor:
+    """The sum of the outer products of corresponding rows."""
+    if left.ndim > 2 and left.is_global:
+        return apply(OUTER_SUM, (left, right))
+    return apply(MATMUL, (_rows(left).t(), _rows(right)))
 
 
 MATMUL: Op = Op(
@@ -85,12 +92,26 @@ LINEAR: Op = Op(
     infer=_infer_linear,
     gradient=[
         lambda grad, weight: apply(LINEAR, (grad, weight.t(), None)),
-        lambda grad, input: apply(MATMUL, (_rows(grad).t(), _rows(input))),
+        lambda grad, input: _over_rows(grad, input),
         lambda grad: grad,
     ],
     labels=_linear_labels,
     linear=[["input", "bias"], ["weight", "bias"]],
     reference=lambda input, weight, bias: input @ weight.T + (0 if bias is None else bias),
+)
+# For global tensors, whose rows may be cut in ways that no single dimension of rows could be.
+OUTER_SUM: Op = Op(
+    "outer_sum",
+    ["left", "right"],
+    infer=lambda left, right: left.like((left.shape[-1], right.shape[-1])),
+    gradient=[
+        lambda grad, right: apply(LINEAR, (right, grad, None)),
+        lambda grad, left: apply(LINEAR, (left, grad.t(), None)),
+    ],
+    labels=lambda left, right: "{0}M,{0}N->MN".format(letters(left.ndim - 1)),
+    linear=[["left"], ["right"]],
+    piece=lambda piece, left, right: _over_rows(left, right),
+    reference=lambda left, right: np.tensordot(left, right, (range(left.ndim - 1), range(left.ndim - 1))),
 )
 
 

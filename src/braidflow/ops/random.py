@@ -12,6 +12,7 @@ import numpy as np
 
 from braidflow.core import dtypes, shapes
 from braidflow.core.meta import Layout, TensorMeta
+from braidflow.core.numbering import Numbering
 from braidflow.core.op import Op
 from braidflow.core.strides import memory_format as MemoryFormat
 from braidflow.kernel import Value
@@ -24,12 +25,14 @@ from braidflow.ops.generator import Generator, as_int64, next_key
 from braidflow.ops.registration import method, prepare_out, public
 from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply, apply_into
+from braidflow.tensor.execution import execute
+from braidflow.tensor.pieces import Piece
 
 Distribution = Callable[..., Value]
 
 
 def _infer(*arguments: Any) -> TensorMeta:
-    *inputs, distribution, layout = arguments
+    *inputs, distribution, _, layout = arguments
     name, shape = distribution.__name__, layout.meta.shape
     if distribution not in (distributions.integer, distributions.bernoulli, distributions.geometric):
         floating(name, layout.meta.dtype)
@@ -39,23 +42,31 @@ def _infer(*arguments: Any) -> TensorMeta:
     return layout.meta
 
 
+def _draw_piece(piece: Piece, *arguments: Any) -> Tensor:
+    *inputs, distribution, _, layout = arguments
+    numbering = Numbering.of(layout.meta.shape, piece.box(piece.outputs[0]))
+    return execute(RANDOM, tuple(inputs), (distribution, numbering, piece.layouts[0]))
+
+
 # `distribution` is a function of `kernel.random`; the result has exactly the given layout.
 RANDOM = Op(
     "random",
     ["seed", "counter", "*parameters"],
-    ["distribution", "layout"],
+    ["distribution", "numbering", "layout"],
     infer=_infer,
     strides=lambda result, *arguments: arguments[-1].strides,
     gradient=lambda grad, needs: [grad.new_zeros(grad.shape) if needed else None for needed in needs],
+    piece=_draw_piece,
 )
 
 
 def draw(layout: Layout, generator: Generator | None, distribution: Distribution, *parameters: Any) -> Tensor:
-    return apply(RANDOM, (*next_key(generator, layout.meta.device), *parameters), (distribution, layout))
+    return apply(RANDOM, (*next_key(generator, layout.meta.device), *parameters), (distribution, None, layout))
 
 
 def _fill(self: Tensor, generator: Generator | None, distribution: Distribution, *parameters: Any) -> Tensor:
-    return apply_into(RANDOM, self, (*next_key(generator, self.device), *parameters), (distribution, self._layout))
+    inputs = (*next_key(generator, self.device), *parameters)
+    return apply_into(RANDOM, self, inputs, (distribution, None, self._layout))
 
 
 @functools.lru_cache(maxsize=256)

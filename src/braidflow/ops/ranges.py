@@ -9,27 +9,37 @@ from typing import Any
 import numpy as np
 
 from braidflow.core import dtypes
-from braidflow.core.meta import result_type
+from braidflow.core.meta import TensorMeta, result_type
 from braidflow.core.op import Op
 from braidflow.ops.creation import filled, new_layout
 from braidflow.ops.families import meta_of
 from braidflow.ops.registration import public
 from braidflow.ops.sparsity import check_strided
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.execution import execute
+from braidflow.tensor.pieces import Piece
 
-ARANGE = Op(
+
+def _own_part(piece: Piece) -> tuple[TensorMeta, int]:
+    return piece.layouts[0].meta, piece.box(piece.outputs[0])[0][0]
+
+
+# The result holds the values from number `first` on.
+ARANGE: Op = Op(
     "arange",
     ["start", "step"],
-    ["meta"],
-    infer=lambda start, step, meta: meta,
-    reference=lambda start, step, meta: start + np.arange(meta.numel) * step,
+    ["meta", "first"],
+    infer=lambda start, step, meta, first: meta,
+    piece=lambda piece, start, step, meta, first: execute(ARANGE, (start, step), _own_part(piece)),
+    reference=lambda start, step, meta, first: start + np.arange(first, first + meta.numel) * step,
 )
-LINSPACE = Op(
+LINSPACE: Op = Op(
     "linspace",
     ["start", "end", "step"],
-    ["meta"],
-    infer=lambda start, end, step, meta: meta,
-    reference=lambda start, end, step, meta: np.linspace(start, end, meta.numel),
+    ["meta", "first", "count"],
+    infer=lambda start, end, step, meta, first, count: meta,
+    piece=lambda piece, *arguments: execute(LINSPACE, arguments[:3], (*_own_part(piece), arguments[-1])),
+    reference=lambda start, end, step, meta, first, count: np.linspace(start, end, count)[first : first + meta.numel],
 )
 
 
@@ -61,7 +71,7 @@ def arange(
     if count >= 2**63:
         raise RuntimeError(f"arange: going from {start} to {end} in steps of {step} takes too many elements")
     convert = float if element.is_floating_point else int
-    result = apply(ARANGE, (convert(start), convert(step)), (new_layout(count, element, device).meta,))
+    result = apply(ARANGE, (convert(start), convert(step)), (new_layout(count, element, device).meta, 0))
     return result.requires_grad_() if requires_grad else result
 
 
@@ -84,7 +94,7 @@ def linspace(
     meta = new_layout(steps, dtype, device).meta
     first, last = (float(_number(each) if meta.dtype.is_floating_point else int(each)) for each in (start, end))
     inputs = (first, last, (last - first) / (steps - 1)) if steps > 1 else (first, first, 0.0)
-    return apply(LINSPACE, inputs, (meta,)).requires_grad_(requires_grad)
+    return apply(LINSPACE, inputs, (meta, 0, steps)).requires_grad_(requires_grad)
 
 
 @public(method=False, out=True)

@@ -17,7 +17,7 @@ from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
 from braidflow.kernel.reducer import Reducer, add_states
 from braidflow.ops import namespace
-from braidflow.ops.labels import reduction_labels
+from braidflow.ops.labels import is_split, reduction_labels
 from braidflow.ops.registration import method, public
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
@@ -124,6 +124,10 @@ def _product_gradient(grad: Tensor, input: Tensor, dims: Shape) -> Tensor:
     return kept(grad, input.shape, dims) * others.reshape(moved.shape).movedim(last, dims)
 
 
+def _mean_of_pieces(input: Tensor, dims: Shape, keepdim: bool) -> Tensor:
+    return (apply(SUM, (widened(input),), (dims, keepdim)) / reduced_count(input.shape, dims)).to(input.dtype)
+
+
 def _truth_reduction(name: str, empty: bool, combine: Callable[[Any, Any], Any], reference: Rule) -> Op:
     reducer = Reducer(lambda element: [(dtypes.bool, empty)], lambda first, second: [combine(first[0], second[0])])
     return reduction(
@@ -148,6 +152,7 @@ MEAN = reduction(
     lambda grad, input_meta, dims: spread(grad / reduced_count(input_meta.shape, dims), input_meta, dims),
     np.mean,
     linear=[["input"]],
+    spread=lambda input, dims, keepdim: _mean_of_pieces if is_split(input, dims) else None,
 )
 PROD = reduction(
     "prod",

@@ -10,12 +10,16 @@ import numpy as np
 from braidflow.core import dtypes, strides
 from braidflow.core.addressing import Addressing
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
-from braidflow.core.op import Op
-from braidflow.core.shapes import Shape
+from braidflow.core.op import REGISTRY, Op
+from braidflow.core.shapes import Shape, replaced
 from braidflow.ops.copying import check_representable
-from braidflow.ops.labels import letters
+from braidflow.ops.labels import is_split, letters
+from braidflow.ops.spreading import along
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.dispatch import is_recording
+from braidflow.tensor.execution import execute
+from braidflow.tensor.pieces import Piece
+from braidflow.tensor.transfers import nothing
 
 INDEX_TYPES = (dtypes.int64, dtypes.int32)
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
@@ -57,9 +61,8 @@ def _read_strides(result: TensorMeta, input: Layout, *arguments: Any) -> Shape |
     return strides.for_elementwise(shape, operands)
 
 
-def _read_labels(input: TensorMeta, *arguments: Any) -> str:
-    """An indexed dimension is needed whole; the indices themselves can be cut anywhere."""
-    *indices, addressing = arguments
+def _terms(input: TensorMeta, indices: Sequence[TensorMeta], addressing: Addressing) -> tuple[list[str], str]:
+    """The labels of the input and of each index, and those of the selection. Indexed dimensions are pinned."""
     shape = _selection(input, indices, addressing)
     result = letters(len(shape))
     walked = addressing.walked_strides(range(1, input.ndim + 1), len(shape))
@@ -71,13 +74,54 @@ def _read_labels(input: TensorMeta, *arguments: Any) -> str:
     for index in indices:
         first = len(shape) - len(addressing.aligned(index.shape, input.ndim, 1))
         terms.append("".join("_" if size == 1 else label for size, label in zip(index.shape, result[first:])))
-    return f"{','.join(terms)}->{result}"
+    return terms, result
+
+
+def _with_rows(term: str, addressing: Addressing) -> str:
+    """Labels the indexed dimension, if there is just one."""
+    (dim, *others) = addressing.dims
+    return term if others else f"{term[:dim]}R{term[dim + 1 :]}"
+
+
+def read_labels(input: TensorMeta, *arguments: Any) -> str:
+    """The indices can be cut anywhere. Ranks that share the indexed dimension each give what they have of it."""
+    (own, *terms), result = _terms(input, arguments[:-1], arguments[-1])
+    return f"{','.join([_with_rows(own, arguments[-1]), *terms])}->{result}"
+
+
+def _own_places(piece: Piece, input: Tensor, index: Tensor, addressing: Addressing) -> tuple[Tensor, Tensor]:
+    """Where the index leads in this rank's piece, and a mask of the selection where it leads elsewhere."""
+    whole: Any = piece.inputs[0]
+    (dim,) = addressing.dims
+    size, (start, stop) = whole.shape[dim], piece.box(whole)[dim]
+    # Reading zeros checks the index against the whole size, on every rank.
+    zeros = index.new_zeros((), dtype=dtypes.int64).expand(size)
+    index = index.long() + read(zeros, [index], addressing._replace(dims=(0,), position=0))
+    places = (index % size if addressing.wraps and size else index) - start
+    absent = (places < 0) | (places >= stop - start)
+    return places.masked_fill(absent, 0), absent.reshape(addressing.aligned(index.shape, input.ndim, 1))
+
+
+def _shares_rows(piece: Piece, addressing: Addressing) -> bool:
+    return is_split(piece.inputs[0], addressing.dims)
+
+
+def read_piece(op: Op, piece: Piece, input: Tensor, *arguments: Any) -> Tensor:
+    """The op's first attribute is its addressing."""
+    indices, attributes = arguments[: -len(op.attributes)], arguments[-len(op.attributes) :]
+    addressing = attributes[0]
+    if not _shares_rows(piece, addressing):
+        return execute(op, (input, *indices), attributes)
+    places, absent = _own_places(piece, input, indices[0], addressing)
+    if not input.shape[addressing.dims[0]]:
+        input = input.new_zeros(replaced(input.shape, addressing.dims[0], 1))
+    return execute(op, (input, places), attributes).masked_fill(absent, nothing(input.dtype))
 
 
 def _read_gradient(
     grad: Tensor, input_meta: TensorMeta, indices: Sequence[Tensor], addressing: Addressing
 ) -> list[Tensor | None]:
-    return [summed(input_meta.shape, grad, indices, addressing), *[None] * len(indices)]
+    return [summed(input_meta, grad, indices, addressing), *[None] * len(indices)]
 
 
 def _reader(name: str) -> Op:
@@ -88,8 +132,9 @@ def _reader(name: str) -> Op:
         infer=infer_read,
         strides=_read_strides,
         gradient=_read_gradient,
-        labels=_read_labels,
+        labels=read_labels,
         linear=[["input"]],
+        piece=lambda *arguments: read_piece(REGISTRY[name], *arguments),
         reference=lambda input, *arguments: input[_numpy_key(input.shape, arguments[:-1], arguments[-1])],
     )
 
@@ -131,6 +176,26 @@ def _write_reference(input: np.ndarray, values: Any, *arguments: Any) -> np.ndar
     else:
         _UFUNCS[action].at(result, key, values)
     return result
+
+
+def _write_labels(input: TensorMeta, values: TensorMeta, *arguments: Any) -> str:
+    """Only sums can be taken in parts: over the indices, or each rank into its own part of the indexed dimension."""
+    *indices, addressing, action = arguments
+    (own, *terms), selection = _terms(input, indices, addressing)
+    aligned = selection[len(selection) - values.ndim :]
+    given = "".join("_" if size == 1 else label for size, label in zip(values.shape, aligned))
+    free = own + given if action == "sum" else own
+    given, *terms = ("".join(label if label in free else "_" for label in term) for term in (given, *terms))
+    own = _with_rows(own, addressing) if action == "sum" and not values.is_number else own
+    return f"{','.join([own, given, *terms])}->{own}"
+
+
+def _put_piece(piece: Piece, input: Tensor, values: Any, *arguments: Any) -> Tensor:
+    *indices, addressing, action = arguments
+    if _shares_rows(piece, addressing):
+        places, absent = _own_places(piece, input, indices[0], addressing)
+        values, indices = values.where(~absent, values.new_full((), nothing(values.dtype))), [places]
+    return execute(INDEX_PUT, (input, values, *indices), (addressing, action))
 
 
 def _put_gradient(
@@ -182,13 +247,14 @@ def _writer(name: str, gradient: Any, **fields: Any) -> Op:
         infer=_infer_write,
         strides=lambda result, input, *rest: preserved_layout(input).strides if rest[-2].keeps_order else None,
         gradient=gradient,
+        labels=_write_labels,
         reference=_write_reference,
         **fields,
     )
 
 
 # The action is "replace" or "sum" for the first, and "prod", "amax" or "amin" for the second; the third takes any.
-INDEX_PUT = _writer("index_put", _put_gradient, linear=[["input", "values"]])
+INDEX_PUT = _writer("index_put", _put_gradient, linear=[["input", "values"]], piece=_put_piece)
 INDEX_REDUCE = _writer("index_reduce", _reduce_gradient)
 INDEX_PUT_IN_PLACE = Op(
     "index_put_", INDEX_PUT.inputs, INDEX_PUT.attributes, infer=_infer_in_place, updates=lambda *arguments: [0]
@@ -206,7 +272,8 @@ def written(
     """`input`, or a copy of it, with the values combined into the selection. Of several replacements the last wins."""
     if not isinstance(values, Tensor):
         check_representable(addressing.name, values, input.dtype)
-    if in_place and not is_recording(input, values):
+    # A global result may come out in another SBP than the input's.
+    if in_place and input.is_local and not is_recording(input, values):
         # What is read must not change under the write, least of all indices that have been checked.
         others = [
             each.clone() if isinstance(each, Tensor) and each._storage is input._storage else each
@@ -221,10 +288,12 @@ def written(
     return input.copy_(result) if in_place else result
 
 
-def summed(shape: Sequence[int], values: Tensor, indices: Sequence[Tensor], addressing: Addressing) -> Tensor:
-    """Zeros of this shape, with the values added into the selection: the transpose of `read`."""
-    in_place = not is_recording(values)
-    return written(values.new_zeros(shape), values, indices, addressing, "sum", in_place)
+def summed(like: TensorMeta, values: Tensor, indices: Sequence[Tensor], addressing: Addressing) -> Tensor:
+    """Zeros of this shape and split, with the values added into the selection: the transpose of `read`."""
+    in_place = values.is_local and not is_recording(values)
+    return written(
+        values.new_zeros(like.shape, device=along(like, range(like.ndim))), values, indices, addressing, "sum", in_place
+    )
 
 
 def reduced(

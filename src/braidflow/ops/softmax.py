@@ -9,7 +9,7 @@ from typing import Any
 from braidflow.core import dtypes, shapes
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
-from braidflow.ops.labels import letters
+from braidflow.ops.labels import is_split, letters
 from braidflow.ops.reductions import numpy_keywords, require_floating, widened
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor, apply
@@ -46,10 +46,20 @@ def _record(name: str, forward: Callable[..., Tensor], backward: Callable[..., T
         infer=lambda incoming, activation, dim: activation,
         labels=_labels,
         linear=[["incoming"]],
+        spread=lambda incoming, activation, dim: backward if is_split(activation, [dim]) else None,
         decomposition=backward,
     )
     gradient = [lambda grad, result, dim: apply(backward_op, (grad, result), (dim,))]
-    return Op(name, ["input"], ["dim"], infer=infer, gradient=gradient, labels=_labels, decomposition=forward)
+    return Op(
+        name,
+        ["input"],
+        ["dim"],
+        infer=infer,
+        gradient=gradient,
+        labels=_labels,
+        spread=lambda input, dim: forward if is_split(input, [dim]) else None,
+        decomposition=forward,
+    )
 
 
 SOFTMAX = _record(

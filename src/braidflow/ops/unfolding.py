@@ -34,7 +34,7 @@ def _added_to_memory(values: Tensor, length: int, steps: Shape, offset: int) -> 
     """A vector of zeros, with each value added where these strides would put it."""
     if _may_overlap(values.shape, steps):
         places = as_strided(arange(length, device=values.device), values.shape, steps, offset)
-        return summed((length,), values, [places], Addressing("as_strided", (0,), 0))
+        return summed(values._layout.meta.like((length,)), values, [places], Addressing("as_strided", (0,), 0))
     result = values.new_zeros(length)
     as_strided(result, values.shape, steps, offset).copy_(values)
     return result
@@ -94,7 +94,7 @@ def _places(like: Tensor, rows: int, row_step: int, columns: int, column_step: i
 
 def _unfold_gradient(grad: Tensor, input_meta: TensorMeta, dim: int, size: int, step: int) -> Tensor:
     places = _places(grad, grad.shape[dim], step, size, 1)
-    return summed(input_meta.shape, grad.movedim(-1, dim + 1), [places], Addressing("unfold", (dim,), dim))
+    return summed(input_meta, grad.movedim(-1, dim + 1), [places], Addressing("unfold", (dim,), dim))
 
 
 UNFOLD = view_op("unfold", ["input"], ["dim", "size", "step"], _unfold, [_unfold_gradient])
@@ -168,7 +168,7 @@ def fold(
     leading = (*batch, values // math.prod(kernel))
     rows, columns = (_places(input, kernel[dim], dilation[dim], counts[dim], stride[dim]) for dim in (0, 1))
     padded = summed(
-        (*leading, height + 2 * padding[0], width + 2 * padding[1]),
+        input._layout.meta.like((*leading, height + 2 * padding[0], width + 2 * padding[1])),
         input.view(*leading, *kernel, *counts),
         [rows[:, None, :, None], columns[None, :, None, :]],
         Addressing("fold", (len(leading), len(leading) + 1), len(leading)),

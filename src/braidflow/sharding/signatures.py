@@ -75,9 +75,9 @@ class _Options:
         return inputs, outputs
 
     def by_linearity(self, group: set[int]) -> _Choice | None:
-        # Adding a number, or rounding to another type, is not linear.
+        # Rounding to another type is not linear.
         types = {meta.dtype for meta in (*self.results, *(self.metas[at] for at in group))}
-        if not group <= self.tensors.keys() or len(types) > 1:
+        if len(types) > 1:
             return None
         return {at: partial_sum if at in group else broadcast for at in self.tensors}, [partial_sum] * len(self.results)
 
@@ -86,12 +86,22 @@ class _Options:
         now = {at: meta.device.sbp[axis] for at, meta in self.tensors.items()}
         labels = {self.terms[at][each.dim]: None for at, each in now.items() if self.terms and each.dim is not None}
         choices = [self.by_label(label) for label in labels if label != "_"]
-        choices += [self.by_linearity(group) for group in self.groups if partial_sum in map(now.get, group)]
+        # A sum that meets a whole term is reduced now: put off, it would be reduced again for each of its users.
+        choices += [self.by_linearity(group) for group in self.groups if {*map(now.get, group)} == {partial_sum}]
         choices.append((dict.fromkeys(now, broadcast), [broadcast] * len(self.results)))
-        return min(
-            filter(None, choices),
-            key=lambda choice: sum(_cost(self.tensors[at], now[at], new, count) for at, new in choice[0].items()),
+        return min(filter(None, choices), key=lambda choice: self.cost(choice, now, count))
+
+    def cost(self, choice: _Choice, now: dict[int, sbp], count: int) -> float:
+        """A split that fits the inputs as they are is what the program asks for, so its sums cost nothing."""
+        inputs, outputs = choice
+        is_split = any(each.dim is not None for each in inputs.values())
+        moved = sum(
+            _cost(self.tensors[at], now[at], new, count)
+            for at, new in inputs.items()
+            if not (is_split and now[at] is broadcast)
         )
+        sums = [meta for meta, each in zip(self.results, outputs) if is_split and each is partial_sum]
+        return moved and moved + sum(_cost(meta, partial_sum, broadcast, count) for meta in sums)
 
 
 def dictated(attributes: Sequence[Any]) -> TensorMeta | None:
@@ -134,7 +144,7 @@ def choose(op: Op, metas: Sequence[Any], attributes: Sequence[Any], results: Seq
     present = [None if meta is None or meta.is_number else meta.device for meta in metas]
     where = next(filter(None, present))
     if op.labels is AS_THEY_LIE:
-        return Signature(present, [])
+        return Signature(present, [each.device for each in results or ()])  # type: ignore[misc]
     if results is None:
         return Signature([each and where.whole for each in present], [where.whole])
     options = _Options(op, metas, attributes, results)

@@ -9,39 +9,46 @@ from braidflow.backends.cpu.access import positions
 from braidflow.backends.cpu.elementwise import followed_order, map_elements
 from braidflow.backends.cpu.operand import Operand
 from braidflow.backends.cpu.program import Program, schedule
-from braidflow.core import strides
+from braidflow.core.numbering import Numbering
 from braidflow.kernel import Value, random
 
 _CYCLES_PER_ELEMENT = 4
 
 
 def _map_positions(
-    program: Program, function: Callable[..., Value], output: Operand, inputs: list[Operand], *constants: Any
+    program: Program,
+    function: Callable[..., Value],
+    output: Operand,
+    numbering: Numbering | None,
+    inputs: list[Operand],
+    *constants: Any,
 ) -> None:
+    origin, steps = numbering or Numbering.of(output.shape)
     program.work += _CYCLES_PER_ELEMENT * output.numel
-    map_elements(
-        program, function, [output], [positions(output.shape, strides.dense(output.shape)), *inputs], constants
-    )
+    map_elements(program, function, [output], [positions(output.shape, steps), origin, *inputs], constants)
 
 
-def _drawn(position: Value, seed: Value, counter: Value, *arguments: Any) -> Value:
+def _drawn(position: Value, origin: Value, seed: Value, counter: Value, *arguments: Any) -> Value:
     *parameters, distribution, element = arguments
-    return distribution(random.philox(seed, counter, position), element, *parameters)
+    return distribution(random.philox(seed, counter, origin + position), element, *parameters)
 
 
 @schedule("random")
 def _random(program: Program, *arguments: Any) -> None:
-    *inputs, distribution, layout = arguments
+    *inputs, distribution, numbering, layout = arguments
     program.output_layouts[:] = [layout for _ in program.output_layouts]
-    _map_positions(program, _drawn, program.output(), inputs, distribution, layout.meta.dtype)
+    _map_positions(program, _drawn, program.output(), numbering, inputs, distribution, layout.meta.dtype)
 
 
-def _dropped(position: Value, input: Value, seed: Value, counter: Value, threshold: Value, scale: Value) -> Value:
-    word = random.philox(seed, counter, position)[0]
+def _dropped(
+    position: Value, origin: Value, input: Value, seed: Value, counter: Value, threshold: Value, scale: Value
+) -> Value:
+    word = random.philox(seed, counter, origin + position)[0]
     # A product, so that a dropped NaN stays one.
     return input * random.dropout_factor(word, threshold, scale.cast(input.dtype))
 
 
 @schedule("dropout")
-def _dropout(program: Program, *inputs: Operand) -> None:
-    _map_positions(program, _dropped, program.output(0, followed_order(program)), list(inputs))
+def _dropout(program: Program, *arguments: Any) -> None:
+    *inputs, numbering = arguments
+    _map_positions(program, _dropped, program.output(0, followed_order(program)), numbering, inputs)

@@ -11,21 +11,27 @@ from braidflow.kernel import Value
 from braidflow.kernel.math import select
 
 
-def _count_up(position: Value, start: Value, step: Value) -> Value:
-    return start + position.cast(step.dtype) * step
+def _count_up(position: Value, first: Value, start: Value, step: Value) -> Value:
+    return start + (first + position).cast(step.dtype) * step
 
 
 @schedule("arange")
-def _arange(program: Program, start: Operand, step: Operand, meta: TensorMeta) -> None:
-    map_elements(program, _count_up, [program.output()], [positions(meta.shape, (1,)), start, step])
+def _arange(program: Program, start: Operand, step: Operand, meta: TensorMeta, first: int) -> None:
+    map_elements(program, _count_up, [program.output()], [positions(meta.shape, (1,)), first, start, step])
 
 
-def _from_nearer_end(position: Value, last: Value, start: Value, end: Value, step: Value) -> Value:
+def _from_nearer_end(position: Value, first: Value, last: Value, start: Value, end: Value, step: Value) -> Value:
     """Both ends come out exact."""
-    return select(position * 2 < last, _count_up(position, start, step), _count_up(position - last, end, step))
+    return select(
+        (first + position) * 2 < last,
+        _count_up(position, first, start, step),
+        _count_up(position, first - last, end, step),
+    )
 
 
 @schedule("linspace")
-def _linspace(program: Program, start: Operand, end: Operand, step: Operand, meta: TensorMeta) -> None:
-    inputs: list[Operand | float] = [positions(meta.shape, (1,)), meta.numel - 1, start, end, step]
+def _linspace(
+    program: Program, start: Operand, end: Operand, step: Operand, meta: TensorMeta, first: int, count: int
+) -> None:
+    inputs: list[Operand | float] = [positions(meta.shape, (1,)), first, count - 1, start, end, step]
     map_elements(program, _from_nearer_end, [program.output()], inputs)

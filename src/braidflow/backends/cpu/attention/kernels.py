@@ -85,6 +85,8 @@ class _Head:
         )
         if variant.dropout:
             self.seed, self.counter, self.threshold = builder.integers("draw", 3)
+            origin, *steps = builder.integers("numbering", variant.batch_rank + 1)
+            self.drawn_number = origin + dot(self.coordinates, steps)
             self.boost = builder.real("boost").cast(self.element)
         self.scores = Matrix(self.space("scores"), PITCH)
 
@@ -169,7 +171,7 @@ class _Head:
             )
             return
         draws = (self.keys + (random.WORDS - 1)) // random.WORDS
-        starts = (builder.iota(self.lanes) + (self.number * self.queries + first_query)) * draws
+        starts = (builder.iota(self.lanes) + (self.drawn_number * self.queries + first_query)) * draws
         for key in builder.range(0, keys.size, random.WORDS):
             words = random.philox(self.seed, self.counter, starts + (keys.first + key) // random.WORDS)
             for index, word in enumerate(words):

@@ -15,6 +15,7 @@ from braidflow.backends.cpu.product.tile import choose_tile
 from braidflow.backends.cpu.program import Program, schedule
 from braidflow.backends.cpu.reduction import reduce_elements
 from braidflow.core.dtypes import arithmetic_type, float64
+from braidflow.core.numbering import Numbering
 from braidflow.core.shapes import Shape, ceil_divide, round_up
 from braidflow.kernel import Kernel
 from braidflow.kernel.reducer import Reducer, add_states
@@ -46,7 +47,14 @@ def _with_dense_rows(program: Program, operand: Operand) -> Operand:
 class _Call:
     """What the two directions share."""
 
-    def __init__(self, program: Program, tensors: Sequence[Any], numbers: Sequence[Any], causal: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        tensors: Sequence[Any],
+        numbers: Sequence[Any],
+        causal: bool,
+        numbering: Numbering | None,
+    ) -> None:
         query, key, value, mask = tensors
         scale, *draw, boost = numbers
         *batch, self.queries, width = query.shape
@@ -62,12 +70,14 @@ class _Call:
             # An odd number of lines, so that the rows of a panel fall into all the cache's sets.
             self.step = (ceil_divide(self.step, line) | 1) * line
         self.turned_rows = round_up(widest, target.lanes(self.element))
+        origin, steps = numbering or Numbering.of(batch)
         self.arguments: dict[str, Any] = {
             "sizes": (self.queries, self.keys, width, value_width),
             "batch": [1] * (self.variant.batch_rank - len(batch)) + batch,
             "causal": causal,
             "scale": scale,
             "draw": draw,
+            "numbering": (origin, *[0] * (self.variant.batch_rank - len(batch)), *steps),
             "boost": boost,
         }
         self.bind(query=query, key=key, value=value, mask=mask)
@@ -110,8 +120,8 @@ class _Call:
 
 @schedule("scaled_dot_product_attention")
 def _forward(program: Program, query: Operand, key: Operand, value: Operand, mask: Operand | None, *rest: Any) -> None:
-    *numbers, causal = rest
-    call = _Call(program, (query, key, value, mask), numbers, causal)
+    *numbers, causal, numbering = rest
+    call = _Call(program, (query, key, value, mask), numbers, causal, numbering)
     call.bind(result=program.output(0))
     span = call.span(call.queries, call.wanted_parts(), 2)
     spaces = {
@@ -128,8 +138,8 @@ def _forward(program: Program, query: Operand, key: Operand, value: Operand, mas
 
 @schedule("scaled_dot_product_attention_backward")
 def _backward(program: Program, incoming: Operand, query: Operand, key: Operand, value: Operand, *rest: Any) -> None:
-    mask, attended, peak, reciprocal, *numbers, causal, order = rest
-    call = _Call(program, (query, key, value, mask), numbers, causal)
+    mask, attended, peak, reciprocal, *numbers, causal, order, numbering = rest
+    call = _Call(program, (query, key, value, mask), numbers, causal, numbering)
     back: Shape = tuple(sorted(range(len(order)), key=order.__getitem__))
     of_query, of_key, of_value = (program.output(index).permute(back) for index in range(3))
     wanted = min(call.wanted_parts(), _MOST_PARTS)
