@@ -15,6 +15,7 @@ from braidflow._native import may_require_grad
 from braidflow.core import dtypes
 from braidflow.core.errors import TraceError
 from braidflow.core.meta import TensorMeta
+from braidflow.graph import stopwatch
 from braidflow.graph.launching import Overlap
 from braidflow.graph.python.arguments import Request, Signature, by_path
 from braidflow.graph.python.guard import Binding, shown
@@ -39,7 +40,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Compiling makes many objects and few cycles, and each full collection would walk the whole program's."""
-    with _lock:
+    with _lock, stopwatch.running():
         enabled = gc.isenabled()
         gc.disable()
         try:

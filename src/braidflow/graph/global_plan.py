@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from braidflow._native import Handle
 from braidflow.core import world
+from braidflow.core.devices import META
 from braidflow.core.meta import preserved_layout
+from braidflow.graph import stopwatch
 from braidflow.graph.ir import Computation
 from braidflow.graph.launching import launch
 from braidflow.graph.plan import Plan
 from braidflow.sharding import views
 from braidflow.sharding.bounds import box
-from braidflow.tensor import Tensor, shards
+from braidflow.tensor import Tensor, memory, shards
+
+# From a rank to its plan.
+Planner = Callable[[int], Computation]
 
 
 class GlobalPlan:
@@ -43,3 +48,34 @@ class GlobalPlan:
             next(made) if layout is None else shards.wrap(next(made) if is_held else None, layout)
             for layout, is_held in self._outputs
         ]
+
+
+class MetaPlan(GlobalPlan):
+    """For placements of type meta. It is made without the other ranks, and its results have no values."""
+
+    # Each is told of every call, and how many of the inputs are its arguments.
+    listeners: list[Callable[[MetaPlan, int], None]] = []
+
+    def __init__(self, name: str, logical: Computation, planner: Planner) -> None:
+        self.name, self.planner, self.tracing_seconds = name, planner, stopwatch.take()
+        super().__init__(name, logical, planner(world.rank()))
+        stopwatch.take()
+
+    def launch(self, inputs: tuple[Any, ...], argument_count: int) -> Sequence[Tensor]:
+        for listener in self.listeners:
+            listener(self, argument_count)
+        return [
+            memory.allocate(preserved_layout(value.layout, None, META if value.meta.device.sbp is None else None))
+            for value in self.logical.outputs
+        ]
+
+
+def is_on_meta(name: str, logical: Computation) -> bool:
+    values = (*logical.inputs, *logical.outputs, *(each for node in logical.nodes for each in node.outputs))
+    kinds = {each.meta.device.type for each in values if each.meta.device.sbp is not None}
+    if len(kinds) > 1:
+        raise RuntimeError(
+            f"{name}: a graph cannot mix placements of type 'cpu' and 'meta'; give the meta tensors memory with "
+            "to_empty(), or make them all meta"
+        )
+    return kinds == {"meta"}

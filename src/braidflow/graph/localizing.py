@@ -97,7 +97,10 @@ def localize(computation: Computation, rank: int) -> Computation:
             first = len(nodes)
             localizer.add(node)
             nodes[first:] = [each._replace(site=node.site, backward=node.backward) for each in nodes[first:]]
+        first = len(nodes)
         inputs = [localizer.value(each) or Value(_ABSENT) for each in computation.inputs]
         outputs = [own for each in computation.outputs if (own := localizer.value(each)) is not None]
         pairs = [(localizer.value(old), localizer.value(new)) for old, new in computation.updates.items()]
+    # What cuts a constant result belongs to no line, and least of all to the one that is planning.
+    nodes[first:] = [each._replace(site=(-1, 0)) for each in nodes[first:]]
     return Computation(inputs, nodes, outputs, {old: new for old, new in pairs if old is not None and new is not old})

@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable, Mapping
 
 from braidflow.core import settings, world
-from braidflow.graph.global_plan import GlobalPlan
+from braidflow.core.devices import CPU
+from braidflow.graph.drivers import compile_on_every_rank
+from braidflow.graph.global_plan import GlobalPlan, MetaPlan, is_on_meta
 from braidflow.graph.ir import Computation
 from braidflow.graph.localizing import localize
 from braidflow.graph.passes.common import share_common_work
@@ -18,6 +20,7 @@ from braidflow.graph.passes.recompute import recompute_cheap_values, recompute_r
 from braidflow.graph.passes.sink import sink_updates
 from braidflow.graph.passes.stages import split_into_stages
 from braidflow.graph.plan import Plan
+from braidflow.tensor.state import state
 
 Pass = Callable[[Computation], Computation]
 # It is told each stage's name and result.
@@ -68,4 +71,14 @@ def make_plan(name: str, computation: Computation, observe: Observer | None = No
     if not computation.is_global:
         return Plan(name, run_passes(computation, FINAL, observe))
     logical = remove_dead_code(computation)
-    return GlobalPlan(name, logical, plan_for_rank(logical, world.rank(), observe))
+
+    def planner(rank: int) -> Computation:
+        # A plan must not depend on the thread that makes it.
+        outer, state.autocast = state.autocast, None
+        try:
+            with CPU:
+                return plan_for_rank(logical, rank, observe if rank == world.rank() else None)
+        finally:
+            state.autocast = outer
+
+    return (MetaPlan if is_on_meta(name, logical) else compile_on_every_rank)(name, logical, planner)
