@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from braidflow.cli import debugger, doctor
+from braidflow.cli import debugger, doctor, planning
 from braidflow.core import settings
 from braidflow.version import __version__
 
@@ -29,9 +29,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     odb = commands.add_parser("odb", help="start gdb with odb's breakpoints, on a script or an interactive Python")
     odb.add_argument("--script", action="store_true", help="print the path of the gdb file, for `source`, and exit")
     odb.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py args")
+    planning.add_parser(commands)
     options = parser.parse_args(arguments)
     if options.command == "doctor":
         doctor.run()
+    elif options.command == "plan":
+        planning.run(options.ranks, options.script, options.arguments)
     elif options.command is None:
         parser.print_help()
     elif not options.script:

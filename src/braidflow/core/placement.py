@@ -46,7 +46,7 @@ class placement:
         return self._mesh
 
     def of_type(self, type: str) -> placement:
-        return self if type == self.type else _placement(type, self.shape, self.flat)
+        return self if type == self.type or world.is_imagined else _placement(type, self.shape, self.flat)
 
     def coordinates(self, rank: int) -> tuple[int, ...] | None:
         return self._coordinates.get(rank)

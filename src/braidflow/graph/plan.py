@@ -30,6 +30,7 @@ class Stage(NamedTuple):
     communicates: bool
     # The entries that nothing needs afterwards.
     frees: list[int]
+    arena_bytes: int = 0
 
 
 def _buffers(tasks: Sequence[Task]) -> dict[Buffer, None]:
@@ -60,7 +61,8 @@ class Plan:
         self.layouts = {slot: layout for slot, layout in self.layouts.items() if slot < len(computation.inputs)}
         self.written = {positions[value] for value in computation.updates}
         self.kernel_count = sum(len(task.program.launches) for task in tasks if task.program)
-        self.arena_bytes = 0
+        # The largest arena, and the most that an arena and the values between the stages take together.
+        self.arena_bytes = self.peak_bytes = 0
         self._stages = self._build_stages(tasks, outputs)
         self._outputs = [self._slots[buffer] for buffer in outputs]
 
@@ -77,7 +79,7 @@ class Plan:
             runs[-1].append(task)
         last_run = {buffer: index for index, run in enumerate(runs) for buffer in _buffers(run)}
         last_run |= dict.fromkeys(outputs, len(runs))
-        stages, size = list[Stage](), len(self._inputs)
+        stages, size, held = list[Stage](), len(self._inputs), 0
         for index, run in enumerate(runs):
             own = _buffers(run)
             if run and run[0].program is None:
@@ -86,7 +88,12 @@ class Plan:
             else:
                 made = [each for each in own if last_run[each] > index and each not in self._slots]
                 stage = self._native_stage(run, made, is_first=not index)
+            held += sum(each.size for each in made if each not in self._slots)
+            self.peak_bytes = max(self.peak_bytes, held + stage.arena_bytes)
             self._slots |= {buffer: slot for slot, buffer in enumerate(made, size)}
+            held -= sum(
+                each.size for each in own if last_run[each] == index and each in self._slots and not each.source
+            )
             size += len(made)
             stage.frees.extend(self._slots[each] for each in own if last_run[each] == index and each in self._slots)
             stages.append(stage)
@@ -108,7 +115,7 @@ class Plan:
             slots, takes = {key: slot for slot, key in enumerate(taken)}, [self._slots[key] for key in taken]  # type: ignore[assignment]
         linked = link(self.name, run, inputs, slots, made)
         self.arena_bytes = max(self.arena_bytes, linked.arena_bytes)
-        return Stage(linked.run, takes, len(made), False, [])
+        return Stage(linked.run, takes, len(made), False, [], linked.arena_bytes)
 
     def _eager_stage(self, task: Task) -> Stage:
         node = task.node
@@ -138,7 +145,7 @@ class Plan:
             return None
         table: list[Any] = [*given, made] if first.made == 1 else [*given, *made]
         queued = []
-        for run, takes, count, communicates, frees in later:
+        for run, takes, count, communicates, frees, _ in later:
             made = run(tuple([table[slot] for slot in takes]))
             table += (made,) if count == 1 else made
             for slot in frees:

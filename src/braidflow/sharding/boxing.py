@@ -87,6 +87,11 @@ def _correspond(old: Any, new: Any) -> bool:
     return old is new or (old.shape == new.shape and set(old.flat).isdisjoint(new.flat))
 
 
+def is_aligned(step: Step) -> bool:
+    """Whether ranks with the same coordinates stand for each other on the step's two sides."""
+    return _correspond(*(each.placement for each in _sides(step)))
+
+
 def group(step: Step, rank: int) -> tuple[int, ...]:
     """The ranks that take this step together."""
     old, new = _sides(step)
