@@ -30,7 +30,8 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
-        query, key, value = self.project(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        # A head's features lie together, so that splitting the projection among ranks splits the heads.
+        query, key, value = self.project(self.norm(x)).unflatten(-1, (self.heads, 3, -1)).permute(3, 0, 2, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.merge(attended.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.feed_forward(x))
@@ -70,12 +71,18 @@ class TrainingGraph(nn.Graph):
         return loss
 
 
-def make_step(mode, model, learning_rate, steps):
-    """A function that trains on one batch and returns its loss. The rate warms up, then falls along a cosine."""
+def make_optimizer(model, learning_rate, steps):
+    """An optimizer and its scheduler. The rate warms up, then falls along a cosine."""
     optimizer = flow.optim.AdamW(model.parameters(), learning_rate, betas=(0.9, 0.99))
     scheduler = flow.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, 20 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
     )
+    return optimizer, scheduler
+
+
+def make_step(mode, model, learning_rate, steps):
+    """A function that trains on one batch and returns its loss."""
+    optimizer, scheduler = make_optimizer(model, learning_rate, steps)
     if mode == "graph":
         return TrainingGraph(model, optimizer, scheduler)
     forward = flow.compile(loss_of) if mode == "compile" else loss_of

@@ -49,6 +49,8 @@ class Node(NamedTuple):
     region: int = 0
     # What a fused node was made of.
     label: str = ""
+    # The micro-batch that it belongs to.
+    part: int = 0
 
     @property
     def name(self) -> str:

@@ -20,7 +20,8 @@ from braidflow.core.devices import CPU, META
 from braidflow.core.errors import TraceError
 from braidflow.core.meta import Layout, common_device, number_meta, preserved_layout
 from braidflow.core.op import Op
-from braidflow.graph import constants
+from braidflow.core.sbp import broadcast
+from braidflow.graph import constants, nesting
 from braidflow.graph.ir import OVERWRITE, WINDOW, Computation, Frame, Node, Value
 from braidflow.ops.copying import ASSIGN, COPY
 from braidflow.runtime import sites
@@ -79,7 +80,7 @@ class Tracer:
         self.captured: dict[int, tuple[Tensor, Tensor, Value]] = {}
         # The seed, then the counter of each op that draws from the generator.
         self.draws: dict[Any, list[Any]] = {}
-        self.backward, self.region = False, 0
+        self.backward, self.region, self.part = False, 0, 0
         # The code may catch the error, but the trace stays useless.
         self.failure: TraceError | None = None
         self._regions = itertools.count(1)
@@ -251,7 +252,8 @@ class Tracer:
 
     def emit(self, op: Op, inputs: Sequence[Any], attributes: Any, results: Sequence[Layout]) -> tuple[Value, ...]:
         outputs = tuple([Value(layout) for layout in results])
-        self.nodes.append(Node(op, tuple(inputs), attributes, outputs, _native.call_site(), self.backward, self.region))
+        site = _native.call_site()
+        self.nodes.append(Node(op, tuple(inputs), attributes, outputs, site, self.backward, self.region, "", self.part))
         return outputs
 
     def _infer(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[Layout] | None:
@@ -339,6 +341,25 @@ class Tracer:
                 yield
         finally:
             self._module_depth -= 1
+
+    def staged(self, module: Any, arguments: Any) -> Any:
+        """The arguments, on the placement of the module's stage."""
+        place = vars(module).get("_stage_placement")
+
+        def move(tensor: Tensor) -> Tensor:
+            if tensor.is_local or tensor.placement is place:
+                return tensor
+            axes = len(place.shape)
+            return tensor.to_global(place, tensor.sbp if len(tensor.sbp) == axes else [broadcast] * axes)
+
+        if place is None:
+            return arguments
+        # A recomputed module keeps what it has received, and does not ask for it again.
+        region, self.region = self.region, 0
+        try:
+            return nesting.mapped(move, arguments)
+        finally:
+            self.region = region
 
     def contents(self) -> dict[int, Value]:
         """What each outside tensor holds now."""

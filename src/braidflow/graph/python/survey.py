@@ -34,6 +34,7 @@ _ALWAYS = {
     *_MEMBERS,
     "__wrapped__",
     "_recomputed",
+    "_stage_placement",
     "_forward_pre_hooks",
     "_forward_hooks",
     "_backward_pre_hooks",

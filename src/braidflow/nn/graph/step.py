@@ -56,13 +56,15 @@ class Step:
             return gradients
 
         tracer = Tracer(f"{setup.name}.build", differentiation if setup.optimizers else None, report.module)
-        self.trace = Trace(tracer, request, parameters, lambda: self._build(build, request), conclude, is_graph=True)
+        self.trace = Trace(
+            tracer, request, parameters, lambda: self._build(tracer, build, request), conclude, is_graph=True
+        )
         if self.trace.failure is None:
             positions = {value: position for position, value in enumerate(self.trace.computation.inputs)}
             self._trained = {positions[value]: holder for value, holder in holders.items()}
             report.stage("trace", self.trace.computation)
 
-    def _build(self, build: Callable[..., Any], request: Request) -> Any:
+    def _build(self, tracer: Tracer, build: Callable[..., Any], request: Request) -> Any:
         config = self._setup.config
         count = config.accumulation_steps if self._setup.optimizers else 1
         outer, state.autocast = state.autocast, config.amp_dtype or state.autocast
@@ -70,8 +72,12 @@ class Step:
             with set_grad_enabled(bool(self._setup.optimizers)):
                 if count == 1:
                     return build(*request.arguments, **request.keywords)
-                parts = (accumulation.part((request.arguments, request.keywords), at, count) for at in range(count))
-                return accumulation.joined([build(*arguments, **keywords) for arguments, keywords in parts])
+                cut, results = accumulation.Cut(request.tensors, count), []
+                for index in range(count):
+                    tracer.part = index
+                    arguments, keywords = cut.part((request.arguments, request.keywords), index)
+                    results.append(build(*arguments, **keywords))
+                return cut.joined(results)
         finally:
             state.autocast = outer
 

@@ -7,11 +7,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from braidflow.amp.grad_scaler import any_not_finite
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.tracer import Tracer
+from braidflow.nn.graph.gradients import any_not_finite, clip
 from braidflow.nn.graph.setup import Setup
-from braidflow.nn.utils.clip_grad import get_total_norm
 from braidflow.ops.global_tensors import moved
 from braidflow.optim import Optimizer
 from braidflow.optim.fused import FusedOptimizer, Update
@@ -151,22 +150,16 @@ def append_tail(
                 tensors[at]._grad = moved(tracer.tensor(gradient), value.meta.device)  # type: ignore[arg-type]
         flags = [any_not_finite([tensors[at].grad for at in own]) for own in tail.handed_out if tail.checks]
         for own, order in tail.clips:
-            _clip([tensors[at].grad for at in own], number(), order)
+            clip([tensors[at].grad for at in own], number(), order)
         for (own, constants), update in zip(tail.updates, updates):
             rows = [[tensors[at], *map(state, row[1:])] for at, row in zip(own, update.rows)]
             Update(rows, [number() for _ in update.numbers], constants).apply()
         outputs += [tracer.value(tensors[at].grad) for own in tail.handed_out for at in own]
         outputs += map(tracer.value, flags)
         stored = {**computation.updates, **{value: tracer.value(tensor) for value, tensor in written.items()}}
-    nodes = [*computation.nodes, *(node._replace(backward=True) for node in tracer.nodes)]
+    last = max((node.part for node in computation.nodes), default=0)
+    nodes = [*computation.nodes, *(node._replace(backward=True, part=last) for node in tracer.nodes)]
     return Computation(inputs, nodes, outputs, {old: new for old, new in stored.items() if new is not old})
-
-
-def _clip(gradients: Sequence[Tensor], most: float, order: float) -> None:
-    """As `clip_grad_norm_`, which would compile the limit in."""
-    scale = ((get_total_norm(gradients, order) + 1e-6).reciprocal() * most).clamp(max=1.0)
-    for gradient in gradients:
-        gradient.mul_(scale)
 
 
 def _step_with(optimizer: Optimizer, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:

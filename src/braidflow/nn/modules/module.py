@@ -69,7 +69,7 @@ class Module(ModuleState, CallHooks):
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if state.tracer is not None:
             with state.tracer.calling(self, arguments):
-                return call_with_hooks(self, arguments, keywords)
+                return call_with_hooks(self, *state.tracer.staged(self, (arguments, keywords)))
         if self._hook_options or _global_hooks:
             return call_with_hooks(self, arguments, keywords)
         return self.forward(*arguments, **keywords)
