@@ -26,7 +26,8 @@ def follow_one_process(configurations):
 
 def test_two_ranks():
     alone = [{"data": 2}, {"tensor": 2}, {"pipeline": 2, "micro_batches": 4}]
-    run_ranks(2, follow_one_process, alone)
+    zero = [{"data": 2, "zero": stage, "micro_batches": 2} for stage in (1, 2, 3)]
+    run_ranks(2, follow_one_process, alone + zero)
 
 
 def test_four_ranks():
@@ -35,7 +36,8 @@ def test_four_ranks():
         {"data": 2, "pipeline": 2, "micro_batches": 2},
         {"tensor": 2, "pipeline": 2, "micro_batches": 2},
     ]
-    run_ranks(4, follow_one_process, square)
+    zero = [{**mesh, "zero": stage} for mesh, stage in [*((square[0], each) for each in (1, 2, 3)), (square[1], 3)]]
+    run_ranks(4, follow_one_process, square + zero)
 
 
 def test_the_command_in_one_process(capsys):

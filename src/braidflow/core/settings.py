@@ -112,7 +112,10 @@ NUM_THREADS = Setting(
     "the cores that affinity and quota allow",
     _between(1, MOST_THREADS),
 )
-PASSES = ("dead_code", "stages", "common", "constants", "layout", "checkpoints", "recompute", "fusion", "sink")
+PASSES = (
+    *("dead_code", "stages", "common", "constants", "layout", "checkpoints", "recompute", "fusion", "sink"),
+    *("pipeline", "reductions", "gathers"),
+)
 SKIP_PASSES = Setting(
     "BRAIDFLOW_SKIP_PASSES",
     "compiler passes to leave out, when looking for a fault",

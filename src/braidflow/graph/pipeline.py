@@ -17,6 +17,8 @@ from braidflow.graph.passes.folding import fold_constants
 from braidflow.graph.passes.fusion import fuse
 from braidflow.graph.passes.layout import choose_layouts
 from braidflow.graph.passes.recompute import recompute_cheap_values, recompute_regions
+from braidflow.graph.passes.regather import gather_at_use
+from braidflow.graph.passes.schedule import hoist_reductions, interleave_stages
 from braidflow.graph.passes.sink import sink_updates
 from braidflow.graph.passes.stages import split_into_stages
 from braidflow.graph.plan import Plan
@@ -39,6 +41,7 @@ JOINT: dict[str, Pass] = {
 FINAL: dict[str, Pass] = {"dead_code": remove_dead_code, "fusion": fuse, "sink": sink_updates}
 # With global tensors, the first see what all ranks do, and the others one rank's part.
 LOGICAL: dict[str, Pass] = {name: JOINT[name] for name in ("dead_code", "common", "checkpoints")}
+LOGICAL |= {"pipeline": interleave_stages, "reductions": hoist_reductions, "gathers": gather_at_use}
 LOCAL: dict[str, Pass] = {name: function for name, function in JOINT.items() if name != "checkpoints"}
 LOCAL["common"] = functools.partial(share_common_work, keeps_recomputation=True)
 

@@ -25,6 +25,7 @@ from braidflow.graph import constants, nesting
 from braidflow.graph.ir import OVERWRITE, WINDOW, Computation, Frame, Node, Value
 from braidflow.ops.copying import ASSIGN, COPY
 from braidflow.runtime import sites
+from braidflow.sharding.zero import with_axis
 from braidflow.tensor import Tensor, engine, execution, layouts, memory, nodes
 from braidflow.tensor.state import state, traced_by
 
@@ -81,12 +82,16 @@ class Tracer:
         # The seed, then the counter of each op that draws from the generator.
         self.draws: dict[Any, list[Any]] = {}
         self.backward, self.region, self.part = False, 0, 0
+        # Whether the parameters that ZeRO has split are gathered for their uses.
+        self.gathers = False
         # The code may catch the error, but the trace stays useless.
         self.failure: TraceError | None = None
         self._regions = itertools.count(1)
         self._memories: dict[tuple[Any, ...], Tensor] = {}
         self._inferred: dict[tuple[Any, ...], list[Layout] | None] = {}
         self._windows: dict[tuple[Value, Frame], Value] = {}
+        # For each parameter that ZeRO has split, what the code sees of it.
+        self._gathered: dict[Value, Value] = {}
         self._overwritten: set[Value | None] = set()
         self._depth = self._module_depth = 0
         self._sees_strides = False
@@ -118,7 +123,7 @@ class Tracer:
         if place in self._memories:
             made = memory.alias(self._memories[place])
         else:
-            made = self._memories[place] = self.tensor(value)
+            made = self._memories[place] = self.tensor(self._as_used(tensor, value))
         made = made if type(tensor) is Tensor else Tensor._adopt(type(tensor), made)
         vars(made).update(vars(tensor))
         with traced_by(None):
@@ -132,6 +137,14 @@ class Tracer:
                 made._node.hooks = tensor._node.hooks
         self.captured[id(tensor)] = tensor, made, value
         return tensor, made, value
+
+    def _as_used(self, tensor: Tensor, value: Value) -> Value:
+        axis = vars(tensor).get("_gathered_axis")
+        if not self.gathers or axis is None or tensor.is_local:
+            return value
+        layout = preserved_layout(value.layout, None, with_axis(value.meta.device, axis, broadcast))
+        (self._gathered[value],) = self.emit(COPY, (value,), (layout,), [layout])
+        return self._gathered[value]
 
     def grad_holder(self, tensor: Tensor) -> Tensor:
         if self.differentiation is None and type(tensor._storage) is not Memory:
@@ -378,7 +391,9 @@ class Tracer:
         firsts = {
             id(made._storage): (value, made._storage.value) for _, made, value in reversed(self.captured.values())
         }
-        updates = {old: new for old, new in reversed(firsts.values()) if new is not old}
+        updates = {old: new for old, new in reversed(firsts.values()) if new is not self._gathered.get(old, old)}
+        for old in [each for each in updates if each in self._gathered]:
+            (updates[old],) = self.emit(COPY, (updates[old],), (old.layout,), [old.layout])
         return Computation(
             [*tensors, *(key.value for keys in self.draws.values() for key in keys)], self.nodes, outputs, updates
         )

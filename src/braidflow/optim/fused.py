@@ -14,8 +14,10 @@ from braidflow.kernel import Value
 from braidflow.kernel.math import fma
 from braidflow.ops.creation import zeros_like
 from braidflow.ops.exchange import from_numpy
+from braidflow.ops.global_tensors import moved
 from braidflow.ops.updates import fused_update
 from braidflow.optim.optimizer import Group, Optimizer, ParamsT
+from braidflow.sharding.zero import scattered
 from braidflow.tensor import Tensor, layouts
 from braidflow.tensor.grad_mode import enable_grad, no_grad
 
@@ -46,6 +48,9 @@ class FusedOptimizer(Optimizer):
     `maximize` and weight decay are applied here, before the formula. `foreach`, `fused` and `capturable` only choose
     among PyTorch's implementations, so they are kept in the groups and have no effect.
     """
+
+    # The mesh axis along which ZeRO splits the state.
+    _state_axis: int | None = None
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         _check_options(type(self).__name__, defaults)
@@ -126,7 +131,9 @@ class FusedOptimizer(Optimizer):
             rows.setdefault(self._advance(parameter, state, group), []).append(row)
             for name in names:
                 buffer = state.get(name)
-                if buffer is None:
+                if layout.meta.device.sbp is not None:
+                    buffer = state[name] = self._global_buffer(parameter, buffer)
+                elif buffer is None:
                     # Never a copy of the gradient: an error that the gradient carries would stay in the state.
                     buffer = state[name] = zeros_like(parameter)
                 elif buffer._layout is not layout and buffer.shape == parameter.shape:
@@ -134,6 +141,19 @@ class FusedOptimizer(Optimizer):
                     layouts.rearrange(buffer, strides.order_of(layout.physical))
                 row.append(buffer)
         return rows
+
+    def _global_buffer(self, parameter: Tensor, buffer: Tensor | None) -> Tensor:
+        """State that was loaded, or made before the parameter was cut, is cut now. Other splits are the user's."""
+        where = scattered(parameter._layout.meta, self._state_axis).without_partial()
+        if buffer is None:
+            return zeros_like(parameter, device=where)
+        if buffer._layout.meta.device is where or buffer.shape != parameter.shape:
+            return buffer
+        if buffer.is_local:
+            buffer = buffer.to_global(where.placement, where.whole.sbp)
+        is_whole = buffer._layout.meta.device is buffer.device
+        stays = self._state_axis is None and not is_whole and buffer.placement is where.placement
+        return buffer if stays else moved(buffer, where)
 
     def _update(self, group: Group, names: tuple[str, ...], rows: list[list[Tensor]], given: Coefficients) -> Update:
         numbers = {name: value for name, value in given.items() if type(value) is not bool}

@@ -35,7 +35,10 @@ def is_eligible(value: Any) -> bool:
 
 
 def cast(value: Any, dtype: dtypes.dtype) -> Any:
-    return value.to(dtype) if is_eligible(value) else value
+    if not is_eligible(value):
+        return value
+    # A graph's stand-in for a parameter may have another SBP, which the result must follow.
+    return (value if state.tracer is None or value.dtype is dtype else state.tracer.stand_in(value)).to(dtype)
 
 
 def call_in(dtype: dtypes.dtype | None, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

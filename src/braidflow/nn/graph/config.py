@@ -25,11 +25,12 @@ def _switch(name: str, value: Any) -> bool:
 class GraphConfig:
     """A change takes effect at the next call."""
 
-    __slots__ = ("amp_dtype", "accumulation_steps", "outputs_buffer_size", "fuses_updates")
+    __slots__ = ("amp_dtype", "accumulation_steps", "outputs_buffer_size", "fuses_updates", "zero_stage")
 
     def __init__(self) -> None:
         self.amp_dtype: dtypes.dtype | None = None
         self.accumulation_steps, self.outputs_buffer_size, self.fuses_updates = 1, 2, True
+        self.zero_stage = 0
 
     def enable_amp(self, mode: bool = True, *, dtype: dtypes.dtype = dtypes.bfloat16) -> None:
         """Runs `build` under `autocast`."""
@@ -40,6 +41,12 @@ class GraphConfig:
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Cuts each call's batch into this many parts, and updates once, with the mean of their gradients."""
         self.accumulation_steps = positive("set_gradient_accumulation_steps", value)
+
+    def enable_zero(self, mode: bool = True, *, stage: int = 2) -> None:
+        """Splits among the data-parallel ranks the optimizers' state (1), also gradients (2), also parameters (3)."""
+        if isinstance(stage, bool | float) or stage not in (1, 2, 3):
+            raise ValueError(f"enable_zero: stage must be 1, 2 or 3, but got {stage!r}")
+        self.zero_stage = operator.index(stage) if _switch("enable_zero", mode) else 0
 
     def set_outputs_buffer_size(self, value: int = 2) -> None:
         """A call waits until fewer than this many earlier ones are unfinished."""

@@ -132,7 +132,8 @@ class Graph:
             with no_grad():
                 return self.build(*arguments, **keywords)
         tensors, signature = flatten(arguments, keywords)
-        context = setup.config.amp_dtype, setup.config.accumulation_steps, setup.scaler, not setup.optimizers
+        config = setup.config
+        context = config.amp_dtype, config.accumulation_steps, config.zero_stage, setup.scaler, not setup.optimizers
         result = self.__cache.call(Request(self, arguments, keywords, tensors, signature), context, self.__compile)
         if self.__signature is None:
             self.__signature = signature

@@ -16,7 +16,7 @@ from braidflow.graph.python.arguments import Request
 from braidflow.graph.python.guard import Binding
 from braidflow.graph.trace import Trace
 from braidflow.graph.tracer import Tracer
-from braidflow.nn.graph import accumulation, training
+from braidflow.nn.graph import accumulation, training, zero
 from braidflow.nn.graph.report import Report
 from braidflow.nn.graph.setup import Setup
 from braidflow.optim.fused import Update
@@ -38,10 +38,13 @@ class Step:
         self._trained: dict[int, Value] = {}
         holders: dict[Value, Value] = {}
         calls: list[None] = []
+        self._axis = zero.prepare(setup, request.tensors)
+        self._loss_scale = None if setup.scaler is None else training.LossScale(setup.scaler)
 
         def differentiation(root: engine.Root) -> contextlib.AbstractContextManager[None]:
             calls.append(None)
-            return training.scaled(root, setup.scaler, setup.config.accumulation_steps)
+            axis = self._axis if setup.config.zero_stage > 1 else None
+            return training.differentiation(root, self._loss_scale, setup.config.accumulation_steps, axis)
 
         def conclude(outputs: Sequence[Tensor]) -> list[Value]:
             if setup.optimizers and not calls:
@@ -56,10 +59,14 @@ class Step:
             return gradients
 
         tracer = Tracer(f"{setup.name}.build", differentiation if setup.optimizers else None, report.module)
+        tracer.gathers = True
         self.trace = Trace(
             tracer, request, parameters, lambda: self._build(tracer, build, request), conclude, is_graph=True
         )
         if self.trace.failure is None:
+            if self._loss_scale is not None:
+                inputs = [*self.trace.computation.inputs, *self._loss_scale.inputs]
+                self.trace.computation = self.trace.computation._replace(inputs=inputs)
             positions = {value: position for position, value in enumerate(self.trace.computation.inputs)}
             self._trained = {positions[value]: holder for value, holder in holders.items()}
             report.stage("trace", self.trace.computation)
@@ -108,7 +115,8 @@ class Step:
         trace = self.trace
         inputs: list[Any] = [*request.tensors, *binding.state, *trace.draw()]
         try:
-            tail = stepping.begin(inputs, self._trained) if stepping else None
+            inputs += self._loss_scale.numbers() if self._loss_scale else ()
+            tail = stepping.begin(inputs, self._trained, self._axis) if stepping else None
             plan = self.plan = self._plans.get(tail) or self._plan(tail, stepping.updates if stepping else ())
             outputs = launch(plan, tuple(inputs), len(request.tensors))
         except BaseException:

@@ -9,35 +9,60 @@ from typing import Any, NamedTuple
 
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.tracer import Tracer
+from braidflow.nn.graph import zero
 from braidflow.nn.graph.gradients import any_not_finite, clip
 from braidflow.nn.graph.setup import Setup
 from braidflow.ops.global_tensors import moved
 from braidflow.optim import Optimizer
 from braidflow.optim.fused import FusedOptimizer, Update
+from braidflow.sharding.zero import scattered
 from braidflow.tensor import Tensor, engine
 from braidflow.tensor.grad_mode import no_grad
-from braidflow.tensor.state import traced_by
+from braidflow.tensor.state import state, traced_by
 
 Positions = tuple[int, ...]
 
 
+class LossScale:
+    """A scaler's factor in a trace. Its tensor is local, so for a global loss it arrives as numbers with each call."""
+
+    def __init__(self, scaler: Any) -> None:
+        self._scaler = scaler
+        self.inputs: list[Value] = []
+
+    def traced(self, is_global: bool) -> tuple[Any, Any]:
+        """The factor and its inverse."""
+        if not is_global:
+            return (scale := self._scaler.scale_tensor()), scale.reciprocal()
+        self.inputs = self.inputs or [state.tracer.number(0.0).value for _ in range(2)]
+        return Tracer.number_of(self.inputs[0]), Tracer.number_of(self.inputs[1])
+
+    def numbers(self) -> list[float]:
+        return [(scale := self._scaler.get_scale()), 1 / scale] if self.inputs else []
+
+
 @contextlib.contextmanager
-def scaled(root: engine.Root, scaler: Any, parts: int) -> Iterator[None]:
-    """Surrounds a `backward()`. The loss scale is gone again by its end, so `build` sees true gradients."""
+def differentiation(root: engine.Root, loss_scale: LossScale | None, parts: int, axis: int | None) -> Iterator[None]:
+    """Surrounds a `backward()`. The loss scale is gone again by its end, so `build` sees true gradients.
+
+    With an `axis`, the new gradients are scattered along it before they are added to the earlier ones.
+    """
     if parts > 1:
         root.seeds = [seed / parts for seed in root.seeds]
-    if scaler is None:
+    if loss_scale is None and axis is None:
         yield
         return
-    scale = scaler.scale_tensor()
-    root.seeds = [seed * scale for seed in root.seeds]
+    if loss_scale is not None:
+        scale, inverse = loss_scale.traced(any(seed.is_global for seed in root.seeds))
+        root.seeds = [seed * scale for seed in root.seeds]
     earlier = [(leaf, leaf._grad) for leaf in root.leaves()]
     for leaf, _ in earlier:
         leaf._grad = None
     yield
-    inverse = scale.reciprocal()
     for leaf, before in earlier:
-        if leaf._grad is not None:
+        if leaf._grad is not None and axis is not None and leaf.is_global:
+            leaf._grad = moved(leaf._grad, scattered(leaf._layout.meta, axis))
+        if leaf._grad is not None and loss_scale is not None:
             leaf._grad = leaf._grad * inverse
         if before is not None:
             leaf._grad = before if leaf._grad is None else before + leaf._grad
@@ -54,6 +79,10 @@ class Tail(NamedTuple):
     handed_out: tuple[Positions, ...]
     # A last output for each of them tells whether a gradient is not finite.
     checks: bool
+    # The mesh axis along which ZeRO scatters the gradients.
+    axis: int | None
+    # How global state is cut.
+    states: tuple[Any, ...]
 
 
 class Stepping:
@@ -67,12 +96,12 @@ class Stepping:
         self._later: list[tuple[Optimizer, list[Tensor]]] = []
         self.updates: list[Update] = []
 
-    def begin(self, inputs: list[Any], trained: Iterable[int]) -> Tail:
+    def begin(self, inputs: list[Any], trained: Iterable[int], axis: int | None = None) -> Tail:
         """Counts a step, and adds to `inputs` each greatest norm, and then each update's state and numbers."""
         setup, position = self._setup, {id(inputs[at]): at for at in trained}
         checks = setup.scaler is not None and setup.scaler.is_dynamic
         may_join = setup.config.fuses_updates and not checks
-        clips, shapes, handed_out = [], [], []
+        clips, shapes, handed_out, states = [], [], [], []
         for optimizer in setup.optimizers:
             groups = []
             for group in optimizer.param_groups:
@@ -81,6 +110,8 @@ class Stepping:
                     order = float(group.get("clip_grad_norm_type", 2.0))
                     clips.append((tuple([position[id(each)] for each in members]), order))
                     inputs.append(float(group["clip_grad_max_norm"]))
+            if axis is not None:
+                zero.split_state(optimizer, [*itertools.chain(*groups)], axis)
             if may_join and isinstance(optimizer, FusedOptimizer) and optimizer._is_plain_step():
                 self._marks.append((optimizer, optimizer._mark()))
                 self.updates += optimizer._updates(groups)
@@ -91,8 +122,10 @@ class Stepping:
             shapes.append((tuple([position[id(row[0])] for row in rows]), constants))
             for row in rows:
                 inputs += row[1:]
+                if row[0]._layout.meta.device.sbp is not None:
+                    states += [each._layout for each in row[1:]]
             inputs += numbers
-        return Tail(tuple(clips), tuple(shapes), tuple(handed_out), checks)
+        return Tail(tuple(clips), tuple(shapes), tuple(handed_out), checks, axis, tuple(states))
 
     def cancel(self) -> None:
         for optimizer, mark in self._marks:
@@ -132,7 +165,7 @@ def append_tail(
         inputs.append(made.value)
         return made
 
-    def state(real: Tensor) -> Tensor:
+    def buffer(real: Tensor) -> Tensor:
         # A parameter that is listed twice brings its state twice, and the second input goes unused.
         inputs.append(value := Value(real._layout))
         if id(real) not in states:
@@ -147,12 +180,12 @@ def append_tail(
             tensors[at] = written[value].detach()
             tensors[at]._grad = tracer.tensor(gradient)
             if value.meta.device.sbp is not None:
-                tensors[at]._grad = moved(tracer.tensor(gradient), value.meta.device)  # type: ignore[arg-type]
+                tensors[at]._grad = moved(tracer.tensor(gradient), scattered(value.meta, tail.axis))
         flags = [any_not_finite([tensors[at].grad for at in own]) for own in tail.handed_out if tail.checks]
         for own, order in tail.clips:
             clip([tensors[at].grad for at in own], number(), order)
         for (own, constants), update in zip(tail.updates, updates):
-            rows = [[tensors[at], *map(state, row[1:])] for at, row in zip(own, update.rows)]
+            rows = [[tensors[at], *map(buffer, row[1:])] for at, row in zip(own, update.rows)]
             Update(rows, [number() for _ in update.numbers], constants).apply()
         outputs += [tracer.value(tensors[at].grad) for own in tail.handed_out for at in own]
         outputs += map(tracer.value, flags)
