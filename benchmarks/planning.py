@@ -1,0 +1,107 @@
+"""Times compiling a GPT step as data parallelism grows, with 2-way tensor and 2-stage pipeline parallelism.
+
+Each world is imagined by a new process, which compiles as its rank 0. Sending the plans is not included.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import braidflow as flow
+from braidflow.core import world
+from braidflow.graph import drivers, encoding
+from braidflow.graph.cache import compiling
+from braidflow.graph.fingerprint import fingerprints
+from braidflow.graph.global_plan import MetaPlan
+from braidflow.runtime.memory import human
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import parallel_gpt  # noqa: E402
+
+WORLDS = (8, 32, 128, 512, 1024)
+SIZES = parallel_gpt.Sizes(characters=128, context=256, width=384, heads=6, layers=6)
+TENSOR, PIPELINE, MICRO_BATCHES = 2, 2, 4
+WINDOWS_A_REPLICA = 16
+SAMPLED_RANKS = 4
+LONGEST_NAIVE_SECONDS = 30
+TARGET = 1.5
+
+
+def compile_one_rank(count):
+    """All that a rank does in the default mode: tracing, the fingerprint, planning and loading kernels."""
+    data, plans = count // (TENSOR * PIPELINE), []
+    _, graph, inputs = parallel_gpt.build(
+        data,
+        TENSOR,
+        PIPELINE,
+        micro_batches=MICRO_BATCHES,
+        sizes=SIZES,
+        batch_size=WINDOWS_A_REPLICA * data,
+        device="meta",
+    )
+    MetaPlan.listeners.append(lambda plan, _: plans.append(plan))
+    start = time.perf_counter()
+    graph(*inputs)
+    fingerprints(plans[0].logical)
+    return time.perf_counter() - start, plans[0]
+
+
+def plan_other_ranks(plan, count, is_full):
+    """What `naive` adds on rank 0: the seconds, the bytes, and whether both are extrapolated."""
+    sample = range(count - 1, 0, -(count // SAMPLED_RANKS))
+    start = time.perf_counter()
+    size = sum(map(len, drivers.in_turn(plan.planner, sample)))
+    seconds, scale = time.perf_counter() - start, (count - 1) / len(sample)
+    if seconds * scale > LONGEST_NAIVE_SECONDS and not is_full:
+        return seconds * scale, size * scale, True
+    size += sum(map(len, drivers.in_turn(plan.planner, [rank for rank in range(1, count) if rank not in sample])))
+    return time.perf_counter() - start, size, False
+
+
+def measure(count, naive):
+    with world.imagined(count):
+        seconds, plan = compile_one_rank(count)
+        with compiling():
+            others = plan_other_ranks(plan, count, naive == "full") if naive != "none" else None
+        return seconds, len(encoding.encode(plan.computation)), others
+
+
+def in_new_process(count, naive):
+    return json.loads(subprocess.check_output([sys.executable, __file__, "--measure", str(count), naive]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="really plan every rank for naive, which takes minutes")
+    parser.add_argument("--worlds", type=int, nargs="+", default=WORLDS, metavar="N", help="multiples of 4, from 8")
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        return print(json.dumps(measure(int(options.measure[0]), options.measure[1])))
+    if any(count < 8 or count % (TENSOR * PIPELINE) for count in options.worlds):
+        parser.error(f"--worlds takes multiples of 4, from 8, but got {options.worlds}")
+    print(f"braidflow {flow.__version__}; ratios are to {options.worlds[0]} ranks, and the target is at most {TARGET}")
+    print(f"{'ranks':>5}  {'one rank':>8} {'ratio':>5}  {'its plan':>10} {'ratio':>5}  {'naive':>9}  {'its plan':>10}")
+    first = None
+    for count in options.worlds:
+        # The first of the two also fills the kernel cache.
+        earlier, *_ = in_new_process(count, "none")
+        seconds, size, (more_seconds, more_size, is_extrapolated) = in_new_process(
+            count, "full" if options.full else "quick"
+        )
+        seconds = min(earlier, seconds)
+        first = first or (seconds, size)
+        print(
+            f"{count:5}  {seconds:6.2f} s {seconds / first[0]:5.2f}  {human(size):>10} {size / first[1]:5.2f}  "
+            f"{seconds + more_seconds:7.1f} s  {human(size + more_size):>10}"
+            + f"  (naive is extrapolated from {SAMPLED_RANKS} ranks; --full measures it)" * is_extrapolated,
+            flush=True,
+        )
+    return None
+
+
+if __name__ == "__main__":
+    main()
