@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from braidflow._native import new_tensor
 from braidflow.core import dtypes
 from braidflow.core.shapes import Shape
 from braidflow.ops.registration import method
 from braidflow.ops.storages import UntypedStorage, storage_of
 from braidflow.tensor import Tensor
+from braidflow.tensor.shards import Shards
 
 
 def rebuild_tensor(
@@ -37,6 +39,11 @@ def _description(tensor: Tensor) -> tuple[Any, ...]:
 
 @method
 def __reduce_ex__(self: Tensor, protocol: Any) -> Any:
+    if self.is_global:
+        raise RuntimeError(
+            f"cannot pickle a global tensor ({self._layout.meta}); use save(..., global_dst_rank=0), "
+            "distributed.checkpoint.save, or to_local() for this rank's piece"
+        )
     return rebuild_tensor, (type(self), storage_of(self), *_description(self)), state_of(self)
 
 
@@ -47,13 +54,28 @@ def __copy__(self: Tensor) -> Tensor:
     return result
 
 
+def _copied_global(tensor: Tensor, memo: Any) -> Tensor:
+    """Each rank copies its own piece."""
+    old = tensor._storage
+    if id(old) not in memo:
+        memo[id(old)] = Shards(None if old.local is None else old.local.clone(), old.whole)
+        # The memo keeps alive what it has the id of.
+        memo.setdefault(id(memo), []).append(old)
+    plain = new_tensor(memo[id(old)], tensor._layout, tensor._offset, tensor._logical_offset)
+    return Tensor._make_subclass(type(tensor), plain, tensor.requires_grad)
+
+
 @method
 def __deepcopy__(self: Tensor, memo: Any) -> Tensor:
     if not self.is_leaf:
         raise RuntimeError(
             f"deepcopy: only graph leaves can be copied, but this tensor comes from {self.grad_fn}. Use detach() first."
         )
-    result = memo[id(self)] = rebuild_tensor(type(self), copy.deepcopy(storage_of(self), memo), *_description(self))
+    if self.is_global:
+        result = _copied_global(self, memo)
+    else:
+        result = rebuild_tensor(type(self), copy.deepcopy(storage_of(self), memo), *_description(self))
+    memo[id(self)] = result
     result._grad = copy.deepcopy(self._grad, memo)
     vars(result).update(copy.deepcopy(vars(self), memo))
     return result

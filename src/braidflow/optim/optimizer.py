@@ -9,7 +9,9 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from braidflow.core import devices
 from braidflow.nn.utils.clip_grad import clip_grad_norm_
+from braidflow.ops.adoption import brought_to
 from braidflow.tensor import Tensor
 from braidflow.tensor.nodes import RemovableHandle, add_hook
 from braidflow.tensor.state import state
@@ -171,6 +173,8 @@ class Optimizer:
         """Takes a copy of the state and the options. Parameters are matched by position."""
         state_dict = self._filtered("before load", dict(state_dict))
         groups = copy.deepcopy(state_dict["param_groups"])
+        for group in groups:
+            group.update({name: brought_to(each, devices.CPU) for name, each in group.items() if _is_global(each)})
         saved_sizes, sizes = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
         if saved_sizes != sizes:
             raise ValueError(f"the state dict has parameter groups of sizes {saved_sizes}, but the optimizer {sizes}")
@@ -178,7 +182,7 @@ class Optimizer:
         state: defaultdict[Any, Any] = defaultdict(dict)
         for key, value in state_dict["state"].items():
             if key in parameters:
-                state[parameters[key]] = _copied_for(parameters[key], value)
+                state[parameters[key]] = _copied_for(parameters[key], value, self.state.get(parameters[key]))
             else:
                 state[key] = value
         for loaded, own in zip(groups, self.param_groups):
@@ -257,15 +261,32 @@ def _parameters_of(groups: Iterable[Group]) -> list[Any]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def _copied_for(parameter: Tensor, value: Any, key: Any = None) -> Any:
-    """Saved state, on the parameter's device and of its dtype. Step counts keep theirs."""
+def _is_global(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_global
+
+
+def _place_for(parameter: Tensor, value: Tensor, present: Any) -> Any:
+    if parameter.is_local:
+        return parameter.device
+    # State that is cut more finely than its parameter stays so.
+    if _is_global(present) and present.shape == value.shape and present.placement is parameter.placement:
+        return present._layout.meta.device
+    if value.shape == parameter.shape:
+        return parameter._layout.meta.device
+    return value.device if value.is_local and not value.ndim else parameter.device
+
+
+def _copied_for(parameter: Tensor, value: Any, present: Any = None, key: Any = None) -> Any:
+    """Saved state, to replace `present`: where the parameter is, and of its dtype. Step counts are local."""
     if isinstance(value, Tensor):
         if key == "step":
-            return value.detach().clone()
+            return brought_to(value.detach(), devices.CPU).clone()
         dtype = parameter.dtype if parameter.is_floating_point() else value.dtype
-        return value.detach().to(device=parameter.device, dtype=dtype, copy=True)
+        placed = brought_to(value.detach(), _place_for(parameter, value, present))
+        return placed.to(device=parameter.device.type, dtype=dtype, copy=True)
     if isinstance(value, dict):
-        return {name: _copied_for(parameter, each, name) for name, each in value.items()}
+        present = present if isinstance(present, dict) else {}
+        return {name: _copied_for(parameter, each, present.get(name), name) for name, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_copied_for(parameter, each) for each in value)
     return copy.deepcopy(value)

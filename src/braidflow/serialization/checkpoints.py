@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import os
 import pickle
 import pickletools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from braidflow.core import devices
 from braidflow.core.errors import OutOfMemoryError
 from braidflow.ops.storages import STORAGE_TYPES, UntypedStorage, is_storage
-from braidflow.serialization import archive, unpickling
+from braidflow.serialization import archive, ranks, unpickling
 from braidflow.serialization.files import FileName, FormatError, is_special, replacing
 from braidflow.serialization.locations import UnavailableDevice, destination
 from braidflow.serialization.pickling import Pickler
 from braidflow.serialization.safetensors_format import load_safetensors, save_safetensors
+from braidflow.tensor import Tensor
 
 File = FileName | IO[bytes]
 
@@ -34,20 +36,40 @@ def _is_safetensors(path: FileName) -> bool:
     return os.fspath(path).endswith(".safetensors")
 
 
-def save(obj: Any, f: File, pickle_module: Any = pickle, pickle_protocol: int = 2) -> None:
+def save(
+    obj: Any, f: File, pickle_module: Any = pickle, pickle_protocol: int = 2, *, global_dst_rank: int | None = None
+) -> None:
     """Saves in PyTorch's format, or as safetensors if the path ends in `.safetensors`.
 
     A path holds its old contents until the new ones are whole. A view is saved with all of its storage: clone it
-    to save its elements alone.
+    to save its elements alone. With `global_dst_rank` every rank must call it, and that one writes the file, with
+    global tensors as whole, local ones.
     """
-    _check_arguments("save", f, "write", pickle_module)
+    prepare = functools.partial(_prepare, obj, f, pickle_module, pickle_protocol)
+    if global_dst_rank is None:
+        return prepare(ranks.refuse_global)()
+    return ranks.save_on(global_dst_rank, prepare)
+
+
+def _prepare(
+    obj: Any, f: File, pickle_module: Any, pickle_protocol: int, as_local: Callable[[Tensor], Tensor]
+) -> Callable[[], None]:
+    """Finds the tensors. The result reads their values and writes the file."""
     if isinstance(f, str | os.PathLike) and _is_safetensors(f):
-        return save_safetensors(obj, f)
+        _check_arguments("save", f, "write", pickle_module)
+        if isinstance(obj, Mapping):
+            obj = {name: as_local(each) if isinstance(each, Tensor) else each for name, each in obj.items()}
+        return functools.partial(save_safetensors, obj, f)
     if pickle_protocol in (0, 1):
         raise ValueError(f"save: the format needs pickle_protocol 2 or later, not {pickle_protocol}")
     pickled = io.BytesIO()
-    pickler = Pickler(pickled, pickle_protocol)
+    pickler = Pickler(pickled, pickle_protocol, as_local)
     pickler.dump(obj)
+    return functools.partial(_write, f, pickle_module, pickled, pickler)
+
+
+def _write(f: File, pickle_module: Any, pickled: io.BytesIO, pickler: Pickler) -> None:
+    _check_arguments("save", f, "write", pickle_module)
     records = itertools.chain(
         [("data.pkl", pickled.getvalue()), ("byteorder", b"little"), ("version", b"3\n")],
         ((f"data/{key}", storage._array().data) for storage, (key, _) in pickler.storages.items()),
@@ -107,13 +129,18 @@ def load(
     *,
     weights_only: bool | None = True,
     mmap: bool | None = None,
+    global_src_rank: int | None = None,
     **pickle_load_args: Any,
 ) -> Any:
     """Loads what `save` or PyTorch saved. A damaged or foreign file raises `FormatError`.
 
     No code from the file runs unless `weights_only` is False, which is for trusted files alone. `mmap` is a hint
-    that is not taken: every byte is read, to be checked.
+    that is not taken: every byte is read, to be checked. With `global_src_rank` every rank must call it, and that
+    one reads the file: all get the same object, whose tensors are global and live on that rank.
     """
+    if global_src_rank is not None:
+        read = functools.partial(load, f, map_location, pickle_module, weights_only=weights_only, **pickle_load_args)
+        return ranks.load_on(global_src_rank, read)
     _check_arguments("load", f, "seek", pickle_module)
     if isinstance(f, str | os.PathLike) and _is_safetensors(f):
         return load_safetensors(f, destination(None if callable(map_location) else map_location, "cpu"))

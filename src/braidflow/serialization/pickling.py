@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import IO, Any
 
 from braidflow.core import devices, dtypes
@@ -22,8 +23,9 @@ class Pickler(pickle._Pickler):
 
     write: Any
 
-    def __init__(self, file: IO[bytes], protocol: int) -> None:
+    def __init__(self, file: IO[bytes], protocol: int, as_local: Callable[[Tensor], Tensor]) -> None:
         super().__init__(file, protocol)
+        self.as_local = as_local
         # Each storage's key, and the one dtype under which the format lets it appear (None: untyped).
         self.storages: dict[UntypedStorage, tuple[str, dtypes.dtype | None]] = {}
 
@@ -50,6 +52,7 @@ class Pickler(pickle._Pickler):
         return "storage", STORAGE_TYPES[dtype], key, "cpu", obj.nbytes() // dtype.itemsize
 
     def _plain(self, tensor: Tensor) -> tuple[Any, tuple[Any, ...]]:
+        tensor = self.as_local(tensor)
         geometry = tuple(tensor.shape), tensor.stride()
         if tensor.is_meta:
             return vocabulary.meta_tensor, (tensor.dtype, *geometry, tensor.requires_grad)

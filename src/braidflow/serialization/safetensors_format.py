@@ -21,6 +21,7 @@ from braidflow.serialization.files import (
     is_special,
     replacing,
 )
+from braidflow.serialization.ranks import refuse_global
 from braidflow.tensor import Tensor, memory
 
 _DTYPES = {
@@ -44,7 +45,7 @@ def save_safetensors(tensors: Mapping[str, Tensor], path: FileName, metadata: Ma
                 f"safetensors holds only named tensors, but got a {type(value).__name__} under {name!r}. "
                 "Save other objects under another suffix, such as .pt."
             )
-    arrays = {name: np.asarray(memory.array_view(value), order="C") for name, value in tensors.items()}
+    arrays = {name: np.asarray(memory.array_view(refuse_global(value)), order="C") for name, value in tensors.items()}
     # Libraries built on PyTorch look for this mark.
     header = {"format": "pt", **(metadata or {})}
     if is_special(path):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import heapq
 import itertools
+import threading
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from braidflow._native import Handle, is_disposable
@@ -17,6 +19,22 @@ from braidflow.tensor.state import state
 
 if TYPE_CHECKING:
     from braidflow.tensor.tensor import Tensor
+
+# What is called after a leaf's node has stored a gradient. Unlike a hook, it is no part of a compiled function.
+watchers: weakref.WeakKeyDictionary[Node, Callable[[], None]] = weakref.WeakKeyDictionary()
+
+
+class _Running(threading.local):
+    endings: list[Callable[[bool], None]] | None = None
+
+
+_running = _Running()
+
+
+def at_end(callback: Callable[[bool], None]) -> None:
+    """Calls back, with whether it succeeded, when the outermost backward pass on this thread ends."""
+    assert _running.endings is not None
+    _running.endings.append(callback)
 
 
 class Root(Node):
@@ -195,6 +213,8 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
                 captured.update({(node, index): grad for index, grad in enumerate(grads) if grad is not None})
             if any(needs) or (stores and type(node) is AccumulateGrad):
                 results = call(node, grads, needs)
+                if type(node) is AccumulateGrad and (watcher := watchers.get(node)) is not None:
+                    watcher()
                 if not retain_graph:
                     node.release()
         del grads
@@ -213,6 +233,15 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
     return captured
 
 
+def _end(succeeded: bool) -> None:
+    endings, _running.endings = _running.endings, None
+    if endings:
+        # Each one runs, in order, even if an earlier one raises.
+        with contextlib.ExitStack() as stack:
+            for callback in reversed(endings):
+                stack.callback(callback, succeeded)
+
+
 def _run(root: Root, inputs: Any, retain_graph: bool | None, create_graph: bool, stores: bool) -> list[Tensor | None]:
     targets: list[Any] = [edge_to(each) for each in inputs or ()]
     if inputs is not None and (not targets or None in targets):
@@ -221,11 +250,17 @@ def _run(root: Root, inputs: Any, retain_graph: bool | None, create_graph: bool,
     partial, state.partial_backward = state.partial_backward, inputs is not None
     # A gradient is computed in the types that its op ran in.
     narrow, state.autocast = state.autocast, None
+    is_outermost, succeeded = _running.endings is None, False
+    if is_outermost:
+        _running.endings = []
     try:
         with contextlib.nullcontext() if state.tracer is None else state.tracer.differentiating(root, stores):
             captured = _sweep(root, targets or None, create_graph if retain_graph is None else retain_graph, stores)
+        succeeded = True
     finally:
         state.grad_enabled, state.partial_backward, state.autocast = enabled, partial, narrow
+        if is_outermost:
+            _end(succeeded)
     return [captured.get(target) for target in targets]
 
 

@@ -18,6 +18,7 @@ from braidflow.nn.graph.input_check import check_inputs
 from braidflow.nn.graph.setup import Setup
 from braidflow.nn.graph.step import Step
 from braidflow.nn.modules.module import Module
+from braidflow.ops.adoption import copy_value
 from braidflow.optim import Optimizer, lr_scheduler
 from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
@@ -213,6 +214,6 @@ def _load(parts: Mapping[str, Any], states: Mapping[str, Any], strict: bool) -> 
         elif not isinstance(part, Tensor):
             part.load_state_dict(states[name])
         elif getattr(states[name], "shape", None) == part.shape:
-            part.copy_(states[name])
+            copy_value(part, states[name])
         else:
             raise RuntimeError(f"load_state_dict: {name} must be a tensor of shape {tuple(part.shape)}")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from braidflow.nn.modules.hooks import Hook, HookTable, register
 from braidflow.nn.modules.tree import ModuleTree
 from braidflow.nn.parameter import Parameter
+from braidflow.ops.adoption import brought_to, copy_value
 from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
 from braidflow.tensor.nodes import RemovableHandle
@@ -144,7 +145,9 @@ class ModuleState(ModuleTree):
         if not assign:
             if target.is_meta and not source.is_meta:
                 warnings.warn(f"copying into the meta tensor '{name}' does nothing; pass assign=True", stacklevel=2)
-            return _Write(target.copy_, source, target.clone)
+            return _Write(functools.partial(copy_value, target), source, target.clone)
+        if target.is_global and source._layout.meta.device is not target._layout.meta.device:
+            source = brought_to(source.detach(), target._layout.meta.device)
         if isinstance(target, Parameter):
             source = source if isinstance(source, Parameter) else Parameter(source, requires_grad=False)
             source.requires_grad_(target.requires_grad)
@@ -202,6 +205,7 @@ class ModuleState(ModuleTree):
         """Copies the values in, or with `assign` adopts the tensors themselves.
 
         A wrong shape, or with `strict` a wrong key, raises one error that lists them all; the module is then unchanged.
+        Global tensors keep their placement and SBP. If either side has any, every rank must call it.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a mapping of names to tensors, not {type(state_dict).__name__}")
