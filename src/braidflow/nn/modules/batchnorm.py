@@ -94,16 +94,22 @@ class _NormBase(_Affine):
 class _BatchNorm(_NormBase):
     """Normalizes each channel of (N, C, *). With `momentum=None` the running statistics are plain averages."""
 
+    def _count_batch(self) -> Any:
+        """Returns the weight that this batch gets in the running statistics."""
+        if (counter := self.num_batches_tracked) is not None:
+            counter.add_(1)
+            if self.momentum is None:
+                return counter.double().reciprocal()
+        return self.momentum or 0.0
+
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         momentum: Any = self.momentum or 0.0
         mean, variance = self.running_mean, self.running_var
         if self.training and not self.track_running_stats:
             mean = variance = None
-        elif self.training and (counter := self.num_batches_tracked) is not None:
-            counter.add_(1)
-            if self.momentum is None:
-                momentum = counter.double().reciprocal()
+        elif self.training:
+            momentum = self._count_batch()
         from_batch = self.training or mean is None
         return F.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
 
