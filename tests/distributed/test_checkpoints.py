@@ -29,7 +29,7 @@ def build(seed, place=None, sbp=None):
     flow.manual_seed(seed)
     model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Linear(5, 2))
     model[2].weight = model[0].weight
-    model = model if place is None else model.to_global(place, sbp)
+    model = model if place is None else model.to_global(place, [broadcast] * len(place.shape)).to_global(sbp=sbp)
     return model, flow.optim.Adam(model.parameters(), lr=0.05)
 
 
@@ -154,7 +154,7 @@ def loads_state_dicts(folder):
             model.load_state_dict(state["model"])
             optimizer.load_state_dict(state["optimizer"])
             check_resumed(model, optimizer)
-    model = nn.Linear(5, 2, device="meta").to_global(everyone(), split(0))
+    model = nn.Linear(5, 2, device="meta").to_global(everyone(), broadcast).to_global(sbp=split(0))
     model.load_state_dict({name: spread["model"][f"3.{name}"] for name in ("weight", "bias")}, assign=True)
     assert model.bias.sbp == (split(0),) and model.bias.tolist() == spread["parameter"].tolist()
 

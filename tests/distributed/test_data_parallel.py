@@ -212,7 +212,7 @@ def on_each_rank():
 
 
 def test_three_ranks():
-    run_ranks(3, on_each_rank, timeout=90)
+    run_ranks(3, on_each_rank)
 
 
 def test_one_process():

@@ -77,3 +77,23 @@ def test_bad_arguments(error, name, arguments):
 def test_drawing_from_nothing_raises():
     with pytest.raises(ValueError, match="empty"):
         list(data.RandomSampler([], num_samples=3))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("length", [0, 1, 3, 8, 10])
+def test_distributed_shares_are_pytorchs(length, drop_last):
+    for rank in range(4):
+        ours, theirs = (
+            each.DistributedSampler(range(length), 4, rank, False, 0, drop_last) for each in (data, torch.utils.data)
+        )
+        assert (list(ours), len(ours)) == (list(theirs), len(theirs))
+
+
+def test_distributed_shares_cover_the_dataset_and_change_with_the_epoch():
+    samplers = [data.distributed.DistributedSampler(range(30), 3, rank) for rank in range(3)]
+    first = [list(each) for each in samplers]
+    assert sorted(sum(first, [])) == list(range(30)) and list(samplers[0]) == first[0]
+    samplers[0].set_epoch(1)
+    assert list(samplers[0]) != first[0] and len(data.DistributedSampler(range(30))) == 30
+    with pytest.raises(ValueError, match="Invalid rank 3"):
+        data.DistributedSampler(range(30), 3, 3)

@@ -19,7 +19,7 @@ __all__ = ["SyncBatchNorm"]
 
 
 def _summed(vectors: Any, group: Any) -> Any:
-    """Over the ranks, in one collective."""
+    """Over the ranks, in one collective. Those load on first use, which keeps the import of `nn` quick."""
     from braidflow import distributed
 
     joined = cat(list(vectors))
