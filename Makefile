@@ -32,6 +32,7 @@ bench: .venv/test.installed
 	$(BIN)/python benchmarks/resnet50.py
 	$(BIN)/python benchmarks/resnet50.py --busy --rounds 2
 	$(BIN)/python benchmarks/resnet50.py --network irregular
+	$(BIN)/python benchmarks/ddp.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/graphs.py --bfloat16

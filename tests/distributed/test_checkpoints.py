@@ -84,7 +84,9 @@ def saves(folder):
         checkpoint.save(plain if flow.env.get_rank() else {}, checkpoint_id=f"{folder}/sharded")
     with pytest.raises(FileNotFoundError, match="one shared folder"):
         checkpoint.save(state, checkpoint_id=f"{folder}/own {flow.env.get_rank()}")
-    full = mock.patch.object(tiles, "write", side_effect=OSError("disk full") if flow.env.get_rank() == 1 else tiles.write)
+    full = mock.patch.object(
+        tiles, "write", side_effect=OSError("disk full") if flow.env.get_rank() == 1 else tiles.write
+    )
     with full, pytest.raises(OSError, match="disk full"):
         checkpoint.save(state | {"step": 3}, checkpoint_id=f"{folder}/sharded")
 

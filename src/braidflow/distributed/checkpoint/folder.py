@@ -73,7 +73,9 @@ def read_index(folder: Path) -> dict[str, Any]:
     if not isinstance(index, dict) or index.get("format") != FORMAT:
         raise FormatError(f"{path} is not the index of a {FORMAT}")
     if index.get("version") != VERSION:
-        raise FormatError(f"{path} has version {index.get('version')!r} of the format, not {VERSION}; upgrade braidflow")
+        raise FormatError(
+            f"{path} has version {index.get('version')!r} of the format, not {VERSION}; upgrade braidflow"
+        )
     if index.get("checksum") != _checksum(index.get("contents")):
         raise FormatError(f"{path} is damaged: its checksum does not match")
     return index["contents"]

@@ -33,7 +33,7 @@ def write(file: IO[bytes], name: str, piece: np.ndarray, bounds: Box) -> list[di
     """Appends a piece, and returns its tiles' entries for the index."""
     entries = []
     for tile in _cut(bounds, piece.itemsize):
-        contents = piece[(*relative(tile, bounds), ...)].tobytes()
+        contents = piece[relative(tile, bounds)].tobytes()
         entries.append({"box": tile, "file": name, "offset": file.tell(), "checksum": zlib.crc32(contents)})
         file.write(contents)
     return entries

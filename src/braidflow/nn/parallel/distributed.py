@@ -98,7 +98,9 @@ class DistributedDataParallel(Module):
                     )
         for name, tensor in tensors:
             if tensor.is_global:
-                raise RuntimeError(f"{NAME}: {name} is a global tensor, which needs no wrapper; split the input instead")
+                raise RuntimeError(
+                    f"{NAME}: {name} is a global tensor, which needs no wrapper; split the input instead"
+                )
             if tensor.is_meta:
                 raise RuntimeError(f"{NAME}: {name} is a meta tensor; give it memory with to_empty() first")
         if not any(each.requires_grad for each in self.module.parameters()):
