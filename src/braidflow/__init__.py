@@ -45,7 +45,22 @@ from braidflow.tensor.grad_mode import *
 from braidflow.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from braidflow import accelerator, compiler, cpu, cuda, models, odb, profiler, sbp, serialization, testing
+    from braidflow import (
+        accelerator,
+        comm,
+        compiler,
+        cpu,
+        cuda,
+        distributed,
+        env,
+        models,
+        multiprocessing,
+        odb,
+        profiler,
+        sbp,
+        serialization,
+        testing,
+    )
     from braidflow.compiler import compile
     from braidflow.serialization import load, save
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from braidflow.cli import debugger, doctor, planning
 from braidflow.core import settings
+from braidflow.distributed import launch
 from braidflow.version import __version__
 
 
@@ -25,14 +26,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=f"braidflow {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
-    commands.add_parser("doctor", help="show versions, processor, threads, memory and cache, and run a self-test")
+    commands.add_parser("doctor", help="show versions, processor, threads, memory, cache and MPI, and run a self-test")
     odb = commands.add_parser("odb", help="start gdb with odb's breakpoints, on a script or an interactive Python")
     odb.add_argument("--script", action="store_true", help="print the path of the gdb file, for `source`, and exit")
     odb.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py args")
+    launcher = commands.add_parser("launch", help=launch.SUMMARY, description=launch.SUMMARY)
+    launch.add_arguments(launcher)
     planning.add_parser(commands)
     options = parser.parse_args(arguments)
     if options.command == "doctor":
         doctor.run()
+    elif options.command == "launch":
+        launch.run(launcher, options)
     elif options.command == "plan":
         planning.run(options.ranks, options.script, options.arguments)
     elif options.command is None:

@@ -14,6 +14,7 @@ import numpy as np
 
 import braidflow as flow
 from braidflow.core import settings
+from braidflow.distributed import mpiexec
 from braidflow.kernel import disk_cache
 from braidflow.kernel.targets.processor import host_target
 from braidflow.runtime import limits, memory
@@ -30,6 +31,14 @@ def _cache() -> str:
     except OSError as error:
         return f"{folder} is not usable ({error.strerror}), so every run compiles; set {settings.CACHE_DIR.name}"
     return f"{folder}, {len(sizes)} kernels, {memory.human(sum(sizes))}"
+
+
+def _mpi() -> str:
+    try:
+        found = mpiexec.installation()
+    except (ImportError, OSError) as error:
+        return f"not usable: {error}"
+    return f"{found.vendor} {found.version} through mpi4py {found.mpi4py_version}, started by {found.mpiexec}"
 
 
 def _facts() -> Iterator[tuple[str, str]]:
@@ -50,6 +59,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "memory budget", f"{memory.human(memory.limit())} of {memory.human(limits.usable_memory())}"
     yield "kernel cache", _cache()
     yield "back ends", "cpu, meta"
+    yield "MPI", _mpi()
     given = [f"{name}={os.environ[name]}" for each in settings.SETTINGS for name in each.names if name in os.environ]
     yield "settings", ", ".join(given) or "defaults"
 

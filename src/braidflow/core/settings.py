@@ -86,6 +86,13 @@ CACHE_DIR = Setting(
     "~/.cache/braidflow",
     lambda text: Path(text).expanduser(),
 )
+COLLECTIVE_TIMEOUT = Setting(
+    "BRAIDFLOW_COLLECTIVE_TIMEOUT",
+    "how many seconds a rank waits for others before it ends the job",
+    "an integer from 1 to 10000000",
+    "1800",
+    _between(1, 10_000_000),
+)
 CPU_TARGET = Setting(
     "BRAIDFLOW_CPU_TARGET", "the instruction set of generated kernels", "host or avx2", "host", _choice("host", "avx2")
 )
@@ -109,7 +116,7 @@ NUM_THREADS = Setting(
     "BRAIDFLOW_NUM_THREADS",
     "how many threads run kernels",
     f"an integer from 1 to {MOST_THREADS}",
-    "the cores that affinity and quota allow",
+    "the cores that affinity and quota allow, divided among the ranks that share them",
     _between(1, MOST_THREADS),
 )
 PASSES = (
@@ -133,7 +140,7 @@ VM_THREAD_MIN_ONLINE_MICROSECONDS = Setting(
     "BRAIDFLOW_VM_THREAD_MIN_ONLINE_MICROSECONDS",
     "how long an idle thread spins before it sleeps; 0: never",
     "an integer from 0 to 10000000",
-    "50",
+    "50, or 0 when ranks have more threads than cores",
     _between(0, 10_000_000),
     True,
 )

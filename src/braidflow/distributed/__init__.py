@@ -5,6 +5,7 @@ import typing as _typing
 
 from braidflow.distributed.collectives import *
 from braidflow.distributed.groups import *
+from braidflow.distributed.messages import *
 from braidflow.distributed.objects import *
 from braidflow.distributed.work import Work
 from braidflow.runtime import tracebacks as _tracebacks

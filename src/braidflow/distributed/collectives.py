@@ -14,6 +14,7 @@ from braidflow.core import dtypes, world
 from braidflow.distributed.groups import ProcessGroup, member
 from braidflow.distributed.work import Arrays, Work, check_tensors, described, entered, start
 from braidflow.runtime.communicator import Channel
+from braidflow.runtime.job import DISAGREEMENT
 from braidflow.tensor import Tensor
 
 __all__ = [
@@ -137,7 +138,7 @@ def _check_pairs(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
     sent, expected = np.array([row[0] for row in table]), np.array([row[1] for row in table]).T
     for sender, receiver in np.argwhere(sent != expected):
         raise RuntimeError(
-            f"{channel.DISAGREEMENT}: rank {channel.ranks[sender]} sends {sent[sender, receiver]} elements to rank "
+            f"{DISAGREEMENT}: rank {channel.ranks[sender]} sends {sent[sender, receiver]} elements to rank "
             f"{channel.ranks[receiver]}, which expects {expected[sender, receiver]}"
         )
 

@@ -1,3 +1,3 @@
 """The Python face of the native runtime: threads, memory, errors, host instructions and profiler ranges."""
 
-from braidflow.runtime import faults, host, memory, threads
+from braidflow.runtime import communicator, faults, host, memory, threads

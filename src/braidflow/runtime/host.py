@@ -14,11 +14,13 @@ from braidflow.runtime import threads
 
 _THREAD_NAME = "flow-host"
 
+Work = Callable[[], object]
+
 
 class _Stream:
     def __init__(self) -> None:
         # The storages are held until the work is done, so that their memory is not reused under it.
-        self.queue: collections.deque[tuple[Callable[[], object], list[Storage]]] = collections.deque()
+        self.queue: collections.deque[tuple[Work, Work | None, list[Storage]]] = collections.deque()
         self.lock = threading.Lock()
         self.started = False
 
@@ -33,11 +35,13 @@ class _Stream:
             self.run_next(_native.begin_host())
 
     def run_next(self, inputs_are_good: bool) -> None:
-        work, _storages = self.queue.popleft()
+        work, instead, _storages = self.queue.popleft()
         kind, message = None, ""
         try:
             if inputs_are_good:
                 work()
+            elif instead is not None:
+                instead()
         except BaseException as error:
             kind = type(error).__name__
             message = str(error).encode(errors="backslashreplace").decode()
@@ -51,14 +55,16 @@ _stream = _Stream()
 
 def submit(
     name: str,
-    work: Callable[[], object],
+    work: Work,
     read: Sequence[Storage] = (),
     updated: Sequence[Storage] = (),
     created: Sequence[Storage] = (),
+    instead: Work | None = None,
 ) -> None:
     """Queues `work` for the host thread. It may use `Storage.bytes()` of the listed storages, and must run no op.
 
-    An exception that it raises spoils the storages that it writes, and is raised again where they are read.
+    An exception that it raises spoils the storages that it writes, and is raised again where they are read. If an
+    input carries an error, the outputs inherit it, and `instead` runs in place of `work`.
     """
     storages = [*read, *updated, *created]
     shared = any(storage.shared for storage in storages)
@@ -66,7 +72,7 @@ def submit(
     with _stream.lock:
         _stream.start()
         # No call lies between the two steps, so Ctrl-C cannot leave this queue out of step with the VM's.
-        _stream.queue += [(work, storages)]
+        _stream.queue += [(work, instead, storages)]
         try:
             _native.submit_host(name, read, updated, created)
         except TypeError:
@@ -86,7 +92,7 @@ def _restart() -> None:
     """A fork made while the VM was paused leaves the child with the parent's queue."""
     global _stream
     inherited, _stream = _stream.queue, _Stream()
-    _stream.queue += [(_refuse_inherited, storages) for _, storages in inherited]
+    _stream.queue += [(_refuse_inherited, None, storages) for *_, storages in inherited]
     if inherited:
         _stream.start()
 

@@ -11,8 +11,9 @@ from braidflow import _native
 from braidflow._native import Executor
 from braidflow.core import meta, settings
 from braidflow.core.settings import MOST_THREADS
-from braidflow.runtime import debugging
-from braidflow.runtime.limits import usable_cores
+from braidflow.runtime import debugging, job, limits
+
+_SPIN_MICROSECONDS = 50
 
 
 def get_num_threads() -> int:
@@ -24,6 +25,10 @@ def set_num_threads(count: int) -> None:
     if not 1 <= operator.index(count) <= MOST_THREADS:
         raise RuntimeError(f"set_num_threads expects a number from 1 to {MOST_THREADS}, but got {count}")
     _native.set_threads(count)
+    if (spin := settings.VM_THREAD_MIN_ONLINE_MICROSECONDS.get()) is None:
+        # A thread that spins would keep a core from another rank.
+        spin = 0 if limits.is_shared() and count > limits.own_cores() else _SPIN_MICROSECONDS
+    _native.set_spin_microseconds(spin)
 
 
 def synchronize() -> None:
@@ -38,6 +43,7 @@ def _chosen_executor() -> Executor:
 
 def _finish() -> None:
     debugging.release()
+    job.leave()
     synchronize()
 
 
@@ -48,9 +54,8 @@ def _restart_in_child() -> None:
 
 executor = _chosen_executor()
 _native.set_executor(executor)
-if (_spin := settings.VM_THREAD_MIN_ONLINE_MICROSECONDS.get()) is not None:
-    _native.set_spin_microseconds(_spin)
-set_num_threads(settings.NUM_THREADS.get() or min(usable_cores(), MOST_THREADS))
+job.join()
+set_num_threads(settings.NUM_THREADS.get() or min(max(limits.own_cores(), 1), MOST_THREADS))
 os.register_at_fork(before=_native.wait_for_rest, after_in_child=_restart_in_child)
 os.register_at_fork(
     before=meta.intern_lock.acquire, after_in_parent=meta.intern_lock.release, after_in_child=meta.intern_lock.release
