@@ -97,7 +97,8 @@ def main():
         print(
             f"{count:5}  {seconds:6.2f} s {seconds / first[0]:5.2f}  {human(size):>10} {size / first[1]:5.2f}  "
             f"{seconds + more_seconds:7.1f} s  {human(size + more_size):>10}"
-            + f"  (naive is extrapolated from {SAMPLED_RANKS} ranks; --full measures it)" * is_extrapolated,
+            + f"  (naive is extrapolated from {SAMPLED_RANKS} ranks; --full measures it)"
+            * is_extrapolated,
             flush=True,
         )
     return None

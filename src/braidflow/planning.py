@@ -18,6 +18,7 @@ from braidflow.graph.ir import Computation, Value
 from braidflow.graph.plan import Plan
 from braidflow.runtime import sites
 from braidflow.runtime.memory import human
+from braidflow.runtime.threads import synchronize
 from braidflow.sharding import boxing
 from braidflow.sharding.bounds import box, overlap, sizes
 
@@ -164,13 +165,15 @@ def _report(graph: MetaPlan, argument_count: int) -> GraphReport:
 def plan(function: Callable[..., Any], world_size: int, /, *arguments: Any, **keywords: Any) -> Report:
     """Calls the function as rank 0 of `world_size`, on the meta device, and reports on the graphs that it calls.
 
-    The function ends early, and without an error, where it first reads a tensor's value after calling a graph.
+    The function ends early, and without an error, where it first reads, sends or saves values after a graph's call.
     """
     if type(world_size) is not int or world_size < 1:
         raise ValueError(f"plan: world_size must be an integer of at least 1, but got {world_size!r}")
     called: dict[MetaPlan, int] = {}
     stopped_at = None
     listener: Any = called.setdefault
+    # Queued collectives belong to the real world.
+    synchronize()
     with world.imagined(world_size):
         stopwatch.take()
         MetaPlan.listeners.append(listener)
@@ -178,7 +181,7 @@ def plan(function: Callable[..., Any], world_size: int, /, *arguments: Any, **ke
             with META:
                 function(*arguments, **keywords)
         except (RuntimeError, TypeError) as error:
-            if "meta tensor" not in str(error):
+            if "meta tensor" not in str(error) and not isinstance(error, world.OnlyImagined):
                 raise
             frames = traceback.extract_tb(error.__traceback__)
             last = next((each for each in frames[::-1] if not each.filename.startswith(sites.PACKAGE)), frames[-1])

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import braidflow as flow
+from braidflow import distributed as dist
 from braidflow import nn, planning
 from braidflow.core import world
+from braidflow.distributed import checkpoint
 from braidflow.graph import drivers, encoding
 from braidflow.graph.global_plan import MetaPlan
 from braidflow.runtime import communicator
@@ -152,6 +154,28 @@ def test_programs_that_cannot_be_planned():
     with pytest.raises(ZeroDivisionError):
         planning.plan(lambda: 1 / 0, 2)
     assert world.size() == 1
+
+
+ENDINGS = {
+    "save": lambda graph, path: flow.save(graph.model.state_dict(), path, global_dst_rank=0),
+    "shards": lambda graph, path: checkpoint.save(graph.model.state_dict(), checkpoint_id=path.parent),
+    "all_reduce": lambda graph, path: dist.all_reduce(flow.ones(1, device="cpu")),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_planned_program_sends_and_saves_nothing(ending, tmp_path):
+    (path := tmp_path / "model.pt").write_text("trained")
+
+    def program():
+        assert dist.get_world_size() == 6
+        dist.barrier()
+        graph, _, data = build(4, 6)
+        graph(*data)
+        ENDINGS[ending](graph, path)
+
+    assert planning.plan(program, 6).stopped_at.line == ENDINGS[ending].__code__.co_firstlineno
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "trained" and dist.get_world_size() == 1
 
 
 def test_the_command(tmp_path):

@@ -37,6 +37,15 @@ if _size > 1:
 is_imagined = False
 
 
+class OnlyImagined(RuntimeError):
+    """An imagined world has no values to send or to save."""
+
+
+def refuse_if_imagined(name: str) -> None:
+    if is_imagined:
+        raise OnlyImagined(f"{name}: there are no values while planning")
+
+
 def rank() -> int:
     return _rank
 

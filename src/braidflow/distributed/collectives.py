@@ -348,7 +348,7 @@ def all_to_all_single(
 
 def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -> Any:
     """Blocks until every rank has called it, and the collectives before it are done."""
-    if (group := entered("barrier", group)) is None:
+    if (group := entered("barrier", group)) is None or world.is_imagined:
         return None
     # The ranks' handshake is all there is to do.
     handle = start("barrier", group, "", lambda *_: None)

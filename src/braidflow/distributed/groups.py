@@ -57,8 +57,19 @@ class ProcessGroup:
         return f"ProcessGroup(ranks={list(self.ranks)})"
 
 
+class _World(ProcessGroup):
+    """Its size changes while a world is imagined."""
+
+    def __init__(self) -> None:
+        self.backend, self.timeout = Backend.MPI, None
+
+    @property
+    def ranks(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(range(world.size()))
+
+
 class GroupMember:
-    WORLD = ProcessGroup(range(world.size()))
+    WORLD: ProcessGroup = _World()
     # What `new_group` gives to the ranks outside it.
     NON_GROUP_MEMBER = -100
 

@@ -152,7 +152,7 @@ class Trace:
         for generator, count in self._draws:
             seed, first = advance(generator, count)
             keys += map(as_int64, (seed, *range(first, first + count)))
-        if keys and self._is_global and not world.is_imagined:
+        if keys and self._is_global:
             # Ranks may be seeded apart, but a global tensor has one value.
             return communicator.announce("a graph's random ops", range(world.size()), keys)
         return keys

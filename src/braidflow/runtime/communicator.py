@@ -136,15 +136,15 @@ def submit(
 
 def share(name: str, ranks: Sequence[int], value: Any) -> list[Any]:
     """Each rank's small Python value. It runs on the calling thread, and does not wait for queued collectives."""
-    if len(ranks) == 1:
-        return [value]
+    if len(ranks) == 1 or world.is_imagined:
+        return [value] * len(ranks)
     values = _agree(_call(name, ranks, "shared"), "caller", value, dict)
     return [values[rank] for rank in ranks]
 
 
 def announce(name: str, ranks: Sequence[int], value: Any) -> Any:
     """The first rank's small Python value, as `share` would give it. That rank does not wait."""
-    if len(ranks) == 1:
+    if len(ranks) == 1 or world.is_imagined:
         return value
     call = _call(name, ranks, "announced")
     identity = call.identity

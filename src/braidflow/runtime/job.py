@@ -49,6 +49,7 @@ def listed(ranks: Iterable[int]) -> str:
 
 def require(name: str) -> None:
     """Raises unless this process can reach the other ranks."""
+    world.refuse_if_imagined(name)
     if _owner != os.getpid():
         raise RuntimeError(
             f"{name}: only rank {world.rank()}'s own process can communicate, and this is a child of it, such as a "

@@ -12,7 +12,7 @@ import pickletools
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
-from braidflow.core import devices
+from braidflow.core import devices, world
 from braidflow.core.errors import OutOfMemoryError
 from braidflow.ops.storages import STORAGE_TYPES, UntypedStorage, is_storage
 from braidflow.serialization import archive, ranks, unpickling
@@ -45,6 +45,7 @@ def save(
     to save its elements alone. With `global_dst_rank` every rank must call it, and that one writes the file, with
     global tensors as whole, local ones.
     """
+    world.refuse_if_imagined("save")
     prepare = functools.partial(_prepare, obj, f, pickle_module, pickle_protocol)
     if global_dst_rank is None:
         return prepare(ranks.refuse_global)()

@@ -34,6 +34,7 @@ def save(
     What is not a global tensor is taken from the first rank that has its key. The folder holds its old checkpoint
     until the new one is whole, and a failure on one rank raises on all.
     """
+    world.refuse_if_imagined(_NAME)
     ranks = folders.participants(process_group, no_dist)
     folder = folders.named(_NAME, checkpoint_id, storage_writer)
     outliner = outline.Outliner()
