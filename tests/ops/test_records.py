@@ -133,6 +133,9 @@ def check_decomposition(call):
 
 
 def check_labels(call):
+    """Pieces that need a rule of their own are checked on real ranks, by tests/distributed/test_table.py."""
+    if call.op.piece is not None:
+        return
     equation = call.op.labels(*call.metas(), *call.attributes)
     input_terms, output_terms = (side.split(",") for side in equation.split("->"))
     present = [(position, meta) for position, meta in enumerate(call.metas()) if meta is not None]
@@ -148,9 +151,12 @@ def check_labels(call):
         size = sizes.pop()
         if size == 1:
             continue
+        # A bias counts once in a sum.
+        once = {at: 0 * call.inputs[at] for at, _ in present if call.op.inputs[at : at + 1] == ["bias"]}
+        spare = {} if label in output_terms[0] else once
         pieces = [
-            call.run({position: call.inputs[position].narrow(dim, *span) for position, dim in cut.items()})
-            for span in [(0, size // 2), (size // 2, size - size // 2)]
+            call.run(others | {position: call.inputs[position].narrow(dim, *span) for position, dim in cut.items()})
+            for span, others in [((0, size // 2), {}), ((size // 2, size - size // 2), spare)]
         ]
         joined = [
             np.concatenate([to_array(first), to_array(second)], term.index(label))

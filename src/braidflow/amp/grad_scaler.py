@@ -12,6 +12,7 @@ from braidflow.core import dtypes
 from braidflow.core.devices import device as parse_device
 from braidflow.core.errors import TraceError
 from braidflow.ops import namespace as ops
+from braidflow.ops.spreading import stacked
 from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
 from braidflow.tensor.state import state, traced_by
@@ -22,7 +23,8 @@ _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 
 def any_not_finite(gradients: Iterable[Tensor]) -> Tensor:
     # Zero times anything else is zero, so this sum cannot overflow.
-    return ops.stack([ops.zeros(()), *((each * 0).sum().float() for each in gradients)]).sum().isnan()
+    sums = [(each * 0).sum() for each in gradients]
+    return stacked(sums or [ops.zeros(())]).sum().isnan()
 
 
 def _checked_scale(value: Any) -> float:
@@ -63,6 +65,8 @@ class _Scaler:
         """A tensor, or each tensor of an iterable, times the scale."""
         if not self._enabled:
             return outputs
+        if isinstance(outputs, Tensor) and outputs.is_global:
+            return outputs * outputs.new_full((), self.get_scale(), dtype=dtypes.float32)
         if isinstance(outputs, Tensor):
             # A copy, since the backward pass may come after an update.
             return outputs * self._scale.to(outputs.device, copy=True)
@@ -90,7 +94,7 @@ class _Scaler:
         with no_grad():
             inverse = self._scale.double().reciprocal().float()
             for each in gradients:
-                each.mul_(inverse)
+                each.mul_(inverse if each.is_local else inverse.item())
             self._overflows[id(optimizer)] = self.is_dynamic and any_not_finite(gradients)
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

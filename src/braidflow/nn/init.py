@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from braidflow.core import dtypes
-from braidflow.ops.creation import empty
-from braidflow.tensor import Tensor, memory
+from braidflow.ops import namespace as ops
+from braidflow.ops.creation import empty_like
+from braidflow.ops.spreading import along
+from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
 
 _LINEAR = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -83,30 +85,35 @@ def trunc_normal_(
     # Inverts the distribution function, in float64 so that the tails keep their resolution.
     scale = std * math.sqrt(2)
     low, high = (math.erf((bound - mean) / scale) for bound in (a, b))
-    levels = uniform_(tensor.new_empty(tensor.shape, dtype=dtypes.float64), low, high, generator)
+    levels = uniform_(empty_like(tensor, dtype=dtypes.float64), low, high, generator)
     return tensor.copy_(levels.erfinv_().mul_(scale).add_(mean).clamp_(a, b))
 
 
-def _copy_array(tensor: Tensor, values: np.ndarray) -> Tensor:
-    with no_grad():
-        return tensor.copy_(memory.from_array(values))
+@no_grad()
+def _copy_diagonals(tensor: Tensor, period: int) -> Tensor:
+    """Ones where the row, counted within its period, equals the column, at the centre of any further dimensions."""
+    rows, columns, *others = (
+        ops.arange(size, device=along(tensor._layout.meta, [dim])).view(size, *[1] * (tensor.ndim - dim - 1))
+        for dim, size in enumerate(tensor.shape)
+    )
+    chosen = rows % max(period, 1) == columns
+    for places in others:
+        chosen = chosen & (places == len(places) // 2)
+    return tensor.copy_(chosen)
 
 
 def eye_(tensor: Tensor) -> Tensor:
     _require_dimensions("eye_", tensor, 2, 2)
-    return _copy_array(tensor, np.eye(tensor.shape[0], tensor.shape[1], dtype=bool))
+    return _copy_diagonals(tensor, tensor.shape[0])
 
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     """A convolution weight that passes through as many channels of each group as it can."""
     _require_dimensions("dirac_", tensor, 3, 5)
-    outputs, inputs, *window = tensor.shape
+    outputs = tensor.shape[0]
     if outputs % groups:
         raise ValueError(f"dirac_: groups={groups} must divide the first dimension of {list(tensor.shape)}")
-    values = np.zeros(tensor.shape, bool)
-    centre: Any = (..., *(size // 2 for size in window))
-    values[centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
-    return _copy_array(tensor, values)
+    return _copy_diagonals(tensor, outputs // groups)
 
 
 def _xavier_deviation(tensor: Tensor, gain: float) -> float:
@@ -142,23 +149,24 @@ def kaiming_normal_(
     return normal_(tensor, 0.0, _kaiming_deviation(tensor, a, mode, nonlinearity), generator)
 
 
+@no_grad()
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
     """Orthonormal rows or columns, whichever are fewer. Dimensions after the first count as columns."""
     _require_dimensions("orthogonal_", tensor, 2)
     if tensor.is_meta or not tensor.numel():
         return tensor
     rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
-    tall = normal_(empty(max(rows, columns), min(rows, columns), dtype=dtypes.float64), generator=generator)
+    tall = normal_(tensor.new_empty(max(rows, columns), min(rows, columns), dtype=dtypes.float64), generator=generator)
     basis, triangle = np.linalg.qr(tall.numpy())
     # QR fixes the signs by convention; undoing that makes every orthogonal matrix equally likely.
     basis = basis * np.copysign(gain, np.diagonal(triangle))
-    return _copy_array(tensor, (basis.T if rows < columns else basis).reshape(tensor.shape))
+    return tensor.copy_(tall.new_tensor((basis.T if rows < columns else basis).reshape(tensor.shape)))
 
 
 @no_grad()
 def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Any = None) -> Tensor:
     """Normal values, with the fraction `sparsity` of each column set to zero."""
     _require_dimensions("sparse_", tensor, 2, 2)
-    permutations = uniform_(tensor.new_empty(tensor.shape, dtype=dtypes.float64), generator=generator).argsort(0)
+    permutations = uniform_(empty_like(tensor, dtype=dtypes.float64), generator=generator).argsort(0)
     dropped = permutations < math.ceil(sparsity * tensor.shape[0])
     return normal_(tensor, 0.0, std, generator).masked_fill_(dropped, 0)

@@ -12,14 +12,17 @@ from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
 from braidflow.kernel import batch_norm as formulas
 from braidflow.kernel.reducer import Reducer
+from braidflow.ops import namespace
 from braidflow.ops.families import elementwise
+from braidflow.ops.labels import broadcast_labels, is_split, letters
 from braidflow.ops.registration import functional
+from braidflow.ops.spreading import settled
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.execution import elementwise_strides, execute_into
 from braidflow.tensor.state import state
 
 
-def _others(tensor: Tensor) -> Shape:
+def _others(tensor: Tensor | TensorMeta) -> Shape:
     return (0, *range(2, tensor.ndim))
 
 
@@ -58,9 +61,9 @@ def _affine(normalized: Tensor, weight: Tensor | None, bias: Tensor | None) -> T
 
 
 def _moments(input: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    mean = _wide(input).mean(_others(input))
+    mean = settled(_wide(input).mean(_others(input)))
     centered = input - _along(mean, input)
-    variance = (centered * centered).mean(_others(input))
+    variance = settled((centered * centered).mean(_others(input)))
     return mean, (variance + eps).rsqrt(), variance
 
 
@@ -102,9 +105,12 @@ def _scaled(grad: Tensor, variance: Tensor, weight: Tensor | None, eps: float) -
 
 
 def _labels(results: int) -> Any:
+    """An op that has statistics among its results needs all of a channel."""
+
     def labels(*arguments: TensorMeta | None) -> str:
         assert arguments[0] is not None
-        image = "_c" + "_" * (arguments[0].ndim - 2)
+        rank = arguments[0].ndim
+        image = "_c".ljust(rank, "_") if results else "Nc" + letters(rank - 2, 3)
         terms = ["" if each.is_number else "c" if each.ndim == 1 else image for each in arguments if each is not None]
         return f"{','.join(terms)}->{','.join([image] + ['c'] * results)}"
 
@@ -115,7 +121,20 @@ def _sums(name: str, inputs: Sequence[str], reducer: Reducer) -> Op:
     def infer(first: TensorMeta, *rest: Any) -> list[TensorMeta]:
         return [first.like(first.shape[1:2], dtypes.float64)] * 2
 
-    return Op(name, inputs, ["dims"], infer=infer, reducer=reducer)
+    def labels(*arguments: Any) -> str:
+        return f"{broadcast_labels(*arguments).split('->')[0]}->{letters(2)[1]}"
+
+    return Op(name, inputs, ["dims"], infer=infer, labels=labels, reducer=reducer)
+
+
+def _totals(op: Op, *inputs: Tensor) -> Sequence[Tensor]:
+    """Ranks that share a batch add up both sums in one all-reduce."""
+    sums = apply(op, inputs, (_others(inputs[0]),))
+    return sums if sums[0].is_local else settled(namespace.stack(sums)).unbind()
+
+
+def _shares_channels(input: TensorMeta) -> bool:
+    return is_split(input, _others(input))
 
 
 def _formula(name: str, expression: Rule, results: int = 1, read_as: dtypes.dtype | None = None) -> Op:
@@ -126,6 +145,7 @@ def _formula(name: str, expression: Rule, results: int = 1, read_as: dtypes.dtyp
         ["element"],
         infer=lambda first, *rest: [first.like(dtype=rest[-1])] * results,
         strides=elementwise_strides,
+        labels=broadcast_labels,
         expression=lambda *values: expression(*values[:-1]),
         operand_types=lambda *metas: [read_as or metas[-1]] * (len(metas) - 1),
     )
@@ -148,7 +168,7 @@ def _normalized(input: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None)
 def _training_stages(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
     if input.dtype is dtypes.float64:
         return NotImplemented
-    sums, count = apply(_MOMENTS, (input,), (_others(input),)), float(input.numel() // input.shape[1])
+    sums, count = _totals(_MOMENTS, input), float(input.numel() // input.shape[1])
     inputs = (*sums, 0.0, 1.0 if weight is None else weight, count, eps)
     mean, inverse_deviation, variance, scale = apply(_STATISTICS, inputs, (dtypes.float32,))
     return _normalized(input, mean, scale, bias), mean, inverse_deviation, variance
@@ -164,11 +184,17 @@ def _inference_stages(
 def _backward_stages(
     incoming: Tensor, input: Tensor, weight: Tensor | None, mean: Tensor, inverse_deviation: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    sums = apply(_GRADIENT_SUMS, (incoming, input, _along(mean, input)), (_others(input),))
+    sums = _totals(_GRADIENT_SUMS, incoming, input, _along(mean, input))
     inputs = (*sums, inverse_deviation, 1.0 if weight is None else weight, float(input.numel() // input.shape[1]))
     weight_grad, bias_grad, *factors = apply(_FACTORS, inputs, (mean.dtype,))
     vectors = (_along(each, input) for each in (mean, *factors))
     return apply(_INPUT_GRADIENT, (incoming, input, *vectors), (input.dtype,)), weight_grad, bias_grad
+
+
+def _spread_training(input: TensorMeta, *rest: Any) -> Rule | None:
+    if not _shares_channels(input):
+        return None
+    return _training if input.dtype is dtypes.float64 else _training_stages
 
 
 # Its results: the output, the mean, the inverse standard deviation, and the unbiased variance.
@@ -180,6 +206,7 @@ TRAINING = Op(
     gradient=_training_gradient,
     differentiable_outputs=1,
     labels=_labels(3),
+    spread=_spread_training,
     decomposition=_training,
     stages=_training_stages,
 )
@@ -190,6 +217,7 @@ BACKWARD = Op(
     strides=lambda result, incoming, input, *rest: _strides(result, input),
     labels=_labels(2),
     linear=[["incoming"]],
+    spread=lambda incoming, input, *rest: _backward_stages if _shares_channels(input) else None,
     decomposition=_backward,
     stages=_backward_stages,
 )

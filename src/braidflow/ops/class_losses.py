@@ -16,7 +16,7 @@ from braidflow.ops.labels import equation, is_split, letters
 from braidflow.ops.losses import chosen_reduction, reduced
 from braidflow.ops.reductions import require_floating, widened
 from braidflow.ops.registration import functional
-from braidflow.ops.spreading import along, whole
+from braidflow.ops.spreading import along, settled
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
 from braidflow.tensor.dispatch import is_recording
@@ -94,7 +94,7 @@ def _loss_gradient(logits: bool, incoming: Tensor, input: Tensor, *arguments: An
     scale = incoming.unsqueeze(dim) if reduction == "none" else incoming
     if reduction == "mean":
         scale = scale / divisor.masked_fill(ignored.all(), 1)
-    return (slopes.masked_fill(ignored, 0) * scale).to(input.dtype)
+    return (slopes.masked_fill(ignored, 0) * scale.where(~ignored, 0)).to(input.dtype)
 
 
 def _labels(*arguments: Any, backward: bool = False) -> str:
@@ -169,7 +169,7 @@ def _global_mean(op: Op, input: Tensor, target: Tensor, weight: Tensor | None, i
     if weight is not None and len(weight):
         # The loss has checked the labels.
         shares = shares * weight[target.long().clamp(0, len(weight) - 1)]
-    total, divisor = whole(namespace.stack([total, shares.sum()]))
+    total, divisor = settled(namespace.stack([total, shares.sum()]))
     return (total / divisor.detach()).to(input.dtype)
 
 

@@ -165,8 +165,9 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
 def _promoted(first: Tensor | float, second: Tensor | float) -> tuple[Tensor, ...]:
     # Integers compare in 64 bits, where a Python number outside a narrow type's range keeps its value.
     element = accumulated_type(result_type(meta_of(first), meta_of(second)))
+    device = next((each.device for each in (first, second) if isinstance(each, Tensor)), None)
     return tuple(
-        each.detach().to(element) if isinstance(each, Tensor) else namespace.tensor(each, dtype=element)
+        each.detach().to(element) if isinstance(each, Tensor) else namespace.tensor(each, dtype=element, device=device)
         for each in (first, second)
     )
 

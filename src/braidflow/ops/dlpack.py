@@ -11,6 +11,7 @@ from braidflow import _native
 from braidflow.core import devices, dtypes
 from braidflow.ops.exchange import as_tensor, can_share, frombuffer, share_array, tensor
 from braidflow.ops.registration import method, public
+from braidflow.ops.storages import require_local
 from braidflow.tensor import Tensor
 
 # DLPack's numbers for the CPU, and for each dtype's kind with its width in bits.
@@ -33,6 +34,7 @@ def __dlpack_device__(self: Tensor) -> tuple[int, int]:
 def __dlpack__(
     self: Tensor, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
 ) -> Any:
+    require_local("__dlpack__", self, BufferError)
     if self.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
     if self.is_meta or stream not in (None, -1) or (dl_device is not None and tuple(dl_device) != _CPU):

@@ -11,13 +11,15 @@ import numpy as np
 
 from braidflow.core import dtypes, shapes
 from braidflow.core.meta import TensorMeta
-from braidflow.core.op import Op
+from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
 from braidflow.kernel import math
 from braidflow.kernel.reducer import Reducer, State
-from braidflow.ops import return_types
+from braidflow.ops import namespace, return_types
+from braidflow.ops.labels import is_split, reduction_labels
 from braidflow.ops.reductions import Dims, kept, numpy_keywords, reduced_shape, reduction
 from braidflow.ops.registration import public
+from braidflow.ops.spreading import along, in_two_rounds
 from braidflow.tensor import Tensor, apply
 
 
@@ -33,6 +35,15 @@ def _placed_gradient(grad: Tensor, input_meta: TensorMeta, statistics: Sequence[
         return grad
     indices, values = (kept(each, input_meta.shape, dims) for each in (statistics[0], grad))
     return grad.new_zeros(input_meta.shape).scatter(dims[0], indices, values)
+
+
+def _first_place(input: Tensor, best: Tensor, dims: Shape) -> Tensor:
+    """Where `best` first occurs, counting through `dims` in row-major order."""
+    numbers: Any = 0
+    for dim in dims:
+        own = namespace.arange(input.shape[dim], device=along(input._layout.meta, [dim]))
+        numbers = numbers * input.shape[dim] + own.view(-1, *[1] * (input.ndim - dim - 1))
+    return numbers.where((input == best) | input.isnan(), input.numel()).amin(dims, True)
 
 
 class _Extreme(NamedTuple):
@@ -60,13 +71,23 @@ def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[[Any, A
         shape = reduced_shape(input.shape, dims, keepdim)
         return input.like(shape), input.like(shape, dtypes.int64)
 
+    def found_in_pieces(input: Tensor, dims: Shape, keepdim: bool) -> tuple[Tensor, Tensor]:
+        best = apply(value, (input,), (dims, True))
+        shape = reduced_shape(input.shape, dims, keepdim)
+        return best.reshape(shape), _first_place(input, best, dims).reshape(shape)
+
+    def spread(function: Rule) -> Rule:
+        return lambda input, dims, keepdim: function if is_split(input, dims) else None
+
     plain = Reducer(worst, lambda first, second: [pick(first[0], second[0])])
     placed = Reducer(lambda element: [*worst(element), (dtypes.int64, 2**63 - 1)], combine, positions=True)
     place_only = dataclasses.replace(placed, finish=lambda state, count: state[1:])
     reference = getattr(np, name)
+    value = reduction(f"a{name}", plain, lambda element: element, shared_gradient, reference, spread=in_two_rounds(f"a{name}"))
+    place_in_pieces = spread(lambda *arguments: found_in_pieces(*arguments)[1])
     return _Extreme(
-        reduction(f"a{name}", plain, lambda element: element, shared_gradient, reference),
-        reduction(f"arg{name}", place_only, lambda element: dtypes.int64, None, find),
+        value,
+        reduction(f"arg{name}", place_only, lambda element: dtypes.int64, None, find, spread=place_in_pieces),
         Op(
             name,
             ["input"],
@@ -74,6 +95,8 @@ def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[[Any, A
             infer=infer,
             gradient=[_placed_gradient],
             differentiable_outputs=1,
+            labels=reduction_labels,
+            spread=spread(found_in_pieces),
             reducer=placed,
             reference=lambda input, dims, keepdim: (
                 reference(input, dims, keepdims=keepdim),

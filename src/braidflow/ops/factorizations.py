@@ -12,6 +12,7 @@ from braidflow.core import dtypes, shapes
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op, Rule
 from braidflow.ops import namespace, return_types
+from braidflow.ops.labels import letters
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
@@ -51,7 +52,12 @@ def _record(
     def rule(grads: Gradients, A: Tensor, results: Sequence[Tensor]) -> list[Tensor]:
         return [gradient(A, *results, *grads)]
 
-    return Op(name, inputs, attributes, infer=infer, reference=compute, gradient=rule if len(inputs) == 1 else gradient)
+    def labels(matrix: TensorMeta, *rest: Any) -> str:
+        batch = letters(matrix.ndim - 2)
+        return f"{batch}__->{','.join(batch.ljust(each.ndim, '_') for each in infer(matrix, *rest))}"
+
+    rules: dict[str, Any] = {"gradient": rule, "labels": labels} if len(inputs) == 1 else {"gradient": gradient}
+    return Op(name, inputs, attributes, infer=infer, reference=compute, **rules)
 
 
 def _turned(matrix: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Any
 
 from braidflow.core import shapes
 from braidflow.core.meta import TensorMeta
-from braidflow.core.op import Op
+from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
+from braidflow.ops.labels import is_split, reduction_labels
 from braidflow.ops.reductions import (
     Dims,
     kept,
@@ -22,6 +23,7 @@ from braidflow.ops.reductions import (
     widened,
 )
 from braidflow.ops.registration import public
+from braidflow.ops.spreading import settled
 from braidflow.tensor import Tensor, apply
 
 
@@ -32,7 +34,7 @@ def _infer(input: TensorMeta, divisor: TensorMeta, dims: Shape, keepdim: bool) -
 
 def _var_mean(input: Tensor, divisor: float, dims: Shape, keepdim: bool) -> tuple[Tensor, Tensor]:
     values = widened(input)
-    mean = values.mean(dims, keepdim)
+    mean = settled(values.mean(dims, keepdim))
     squares = (values - kept(mean, input.shape, dims)).square().sum(dims, keepdim)
     return (squares / divisor).to(input.dtype), mean.to(input.dtype)
 
@@ -58,10 +60,20 @@ def _std_gradient(grads: Sequence[Tensor | None], input: Tensor, result: Tensor,
     return _var_gradient([of_variance, grads[1]], input, divisor, dims)
 
 
-VAR_MEAN, STD_MEAN = (
-    Op(name, ["input", "divisor"], ["dims", "keepdim"], infer=_infer, gradient=[gradient, None], decomposition=plain)
-    for name, gradient, plain in (("var_mean", _var_gradient, _var_mean), ("std_mean", _std_gradient, _std_mean))
-)
+def _record(name: str, gradient: Rule, decomposition: Rule) -> Op:
+    return Op(
+        name,
+        ["input", "divisor"],
+        ["dims", "keepdim"],
+        infer=_infer,
+        gradient=[gradient, None],
+        labels=lambda input, divisor, dims, keepdim: reduction_labels(input, dims, keepdim).replace("->", ",->"),
+        spread=lambda input, divisor, dims, keepdim: decomposition if is_split(input, dims) else None,
+        decomposition=decomposition,
+    )
+
+
+VAR_MEAN, STD_MEAN = _record("var_mean", _var_gradient, _var_mean), _record("std_mean", _std_gradient, _std_mean)
 
 
 def _publish(name: str, op: Op, with_mean: bool) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ from braidflow.kernel.reducer import Reducer, State, add_states
 from braidflow.ops import namespace
 from braidflow.ops.factorizations import svdvals
 from braidflow.ops.families import meta_of
+from braidflow.ops.labels import is_split
 from braidflow.ops.reductions import (
     Dims,
     kept,
@@ -25,6 +26,7 @@ from braidflow.ops.reductions import (
     reduced_shape,
     reduction,
     require_floating,
+    summed_labels,
     wide_zero,
     widened,
 )
@@ -43,12 +45,25 @@ def _euclidean_gradient(grad: Tensor, input: Tensor, result: Tensor, dims: Shape
     return kept(grad, input.shape, dims) * (input / kept(result.masked_fill(result == 0, math.inf), input.shape, dims))
 
 
+def _norm_of_pieces(input: Tensor, dims: Shape, keepdim: bool) -> Tensor:
+    return reduce(SUM_OF_SQUARES, input, dims, keepdim).sqrt().to(input.dtype)
+
+
+SUM_OF_SQUARES = reduction(
+    "sum_of_squares",
+    Reducer(wide_zero, add_states, _squared),
+    lambda element: dtypes.float64,
+    None,
+    lambda input, **options: np.sum(np.square(input.astype(np.float64)), **options),
+    labels=summed_labels,
+)
 EUCLIDEAN_NORM = reduction(
     "euclidean_norm",
     Reducer(wide_zero, add_states, _squared, lambda state, count: [sqrt(state[0])]),
     lambda element: element,
     _euclidean_gradient,
     lambda input, **options: np.sqrt(np.sum(np.square(input.astype(np.float64)), **options)),
+    spread=lambda input, dims, keepdim: _norm_of_pieces if is_split(input, dims) else None,
 )
 
 

@@ -19,6 +19,7 @@ from braidflow.kernel.reducer import Reducer, add_states
 from braidflow.ops import namespace
 from braidflow.ops.labels import is_split, reduction_labels
 from braidflow.ops.registration import method, public
+from braidflow.ops.spreading import in_two_rounds
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
 
@@ -124,6 +125,10 @@ def _product_gradient(grad: Tensor, input: Tensor, dims: Shape) -> Tensor:
     return kept(grad, input.shape, dims) * others.reshape(moved.shape).movedim(last, dims)
 
 
+def summed_labels(input: TensorMeta, dims: Shape, keepdim: bool) -> str:
+    return reduction_labels(input, dims, keepdim, summed=True)
+
+
 def _mean_of_pieces(input: Tensor, dims: Shape, keepdim: bool) -> Tensor:
     return (apply(SUM, (widened(input),), (dims, keepdim)) / reduced_count(input.shape, dims)).to(input.dtype)
 
@@ -131,7 +136,7 @@ def _mean_of_pieces(input: Tensor, dims: Shape, keepdim: bool) -> Tensor:
 def _truth_reduction(name: str, empty: bool, combine: Callable[[Any, Any], Any], reference: Rule) -> Op:
     reducer = Reducer(lambda element: [(dtypes.bool, empty)], lambda first, second: [combine(first[0], second[0])])
     return reduction(
-        name, reducer, lambda element: element if element is dtypes.uint8 else dtypes.bool, None, reference
+        name, reducer, lambda element: element if element is dtypes.uint8 else dtypes.bool, None, reference, spread=in_two_rounds(name)
     )
 
 
@@ -142,7 +147,7 @@ SUM = reduction(
     accumulated_type,
     lambda grad, input_meta, dims: spread(grad, input_meta, dims),
     np.sum,
-    labels=lambda input, dims, keepdim: reduction_labels(input, dims, keepdim, summed=True),
+    labels=summed_labels,
     linear=[["input"]],
 )
 MEAN = reduction(

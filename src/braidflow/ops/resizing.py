@@ -9,7 +9,7 @@ from braidflow.core import shapes, strides
 from braidflow.core.strides import memory_format as MemoryFormat
 from braidflow.ops.creation import new_layout, strided_layout
 from braidflow.ops.registration import method
-from braidflow.ops.storages import UntypedStorage, is_storage, storage_of, untyped_storage
+from braidflow.ops.storages import UntypedStorage, is_storage, require_local, storage_of, untyped_storage
 from braidflow.tensor import Tensor, layouts, memory
 from braidflow.tensor.dispatch import is_recording
 
@@ -42,6 +42,8 @@ def set_(
     source = self.new_empty(0) if source is None else source
     if not isinstance(source, Tensor) and not is_storage(source):
         raise TypeError(f"set_: the source must be a Tensor or a storage, not {type(source).__name__}")
+    if not isinstance(source, Tensor) or size is not None:
+        require_local("set_", self)
     if source.device is not self.device or not (isinstance(source, UntypedStorage) or source.dtype is self.dtype):
         raise RuntimeError(
             f"set_: a {self.dtype} tensor on {self.device} cannot take {source.dtype} memory on {source.device}"
@@ -62,6 +64,7 @@ def resize_(self: Tensor, *sizes: Any, memory_format: MemoryFormat | None = None
         return self
     if self.requires_grad:
         raise RuntimeError("cannot resize variables that require grad")
+    require_local("resize_", self)
     layouts.restore(self)
     return _show("resize_", self, storage_of(self), self.storage_offset(), layout.meta.shape, layout.strides)
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import operator
 from collections.abc import Callable
 
@@ -9,8 +13,11 @@ from braidflow.core import strides
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.op import Op
 from braidflow.core.shapes import Shape, Size, replaced
+from braidflow.ops.labels import letters
 from braidflow.ops.registration import functional, public
 from braidflow.tensor import Tensor, apply
+from braidflow.tensor.execution import execute
+from braidflow.tensor.pieces import Piece
 
 
 def _strides(result: TensorMeta, input: Layout, *attributes: Shape) -> Shape | None:
@@ -24,15 +31,34 @@ def _gradient(grad: Tensor, input_meta: TensorMeta, split: Shape, order: Shape) 
     return apply(REGROUP, (grad,), (tuple(split[dim] for dim in order), undone, tuple(input_meta.shape)))
 
 
+def _batch_rank(order: Shape, shape: Sequence[int], split: Shape, merged: Shape) -> int:
+    """How many leading dimensions stay as they are."""
+    stays = (order[dim] == dim and len({*sizes}) == 1 for dim, sizes in enumerate(zip(shape, split, merged)))
+    return sum(itertools.takewhile(bool, stays))
+
+
+def _labels(input: TensorMeta, split: Shape, order: Shape, merged: Shape) -> str:
+    batch = letters(_batch_rank(order, input.shape, split, merged))
+    return f"{batch.ljust(input.ndim, '_')}->{batch.ljust(len(merged), '_')}"
+
+
+def _piece(piece: Piece, input: Tensor, split: Shape, order: Shape, merged: Shape) -> Tensor:
+    whole: Any = piece.inputs[0]
+    batch = input.shape[: _batch_rank(order, whole.shape, split, merged)]
+    return execute(REGROUP, (input,), ((*batch, *split[len(batch) :]), order, (*batch, *merged[len(batch) :])))
+
+
 # One copy that splits dimensions, reorders the parts and merges them again.
-REGROUP = Op(
+REGROUP: Op = Op(
     "regroup",
     ["input"],
     ["split", "order", "merged"],
     infer=lambda input, split, order, merged: input.like(merged),
     strides=_strides,
     gradient=[_gradient],
+    labels=_labels,
     linear=[["input"]],
+    piece=_piece,
     reference=lambda input, split, order, merged: input.reshape(split).transpose(order).reshape(merged),
 )
 

@@ -16,6 +16,7 @@ from braidflow.core.shapes import Shape
 from braidflow.ops import namespace, return_types
 from braidflow.ops.checks import within
 from braidflow.ops.extremes import shared_gradient
+from braidflow.ops.labels import reduction_labels
 from braidflow.ops.reductions import numpy_keywords, reduce, reduced_shape, reduction
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
@@ -52,6 +53,7 @@ def _selection(name: str, find: Callable[..., np.ndarray], options: Sequence[str
             )
         ],
         differentiable_outputs=1,
+        labels=lambda input, dim, *rest: reduction_labels(input, (dim,), True),
         reference=reference,
         **fields,
     )
@@ -207,7 +209,7 @@ def cummin(input: Tensor, dim: int) -> return_types.cummin:
 def _fractions(name: str, input: Tensor, q: Tensor | float) -> Tensor:
     if not input.numel() or input.dtype not in (dtypes.float32, dtypes.float64):
         raise RuntimeError(f"{name}(): the input must be non-empty and float32 or float64, not {input._layout.meta}")
-    fractions = q if isinstance(q, Tensor) else namespace.tensor(q, dtype=input.dtype)
+    fractions = q if isinstance(q, Tensor) else namespace.tensor(q, dtype=input.dtype, device=input.device if input.is_global else None)
     if fractions.ndim > 1 or fractions.dtype is not input.dtype:
         raise RuntimeError(f"{name}(): q must be a scalar or a vector of {input.dtype}, not {fractions._layout.meta}")
     message = f"{name}(): q must be in the range [0, 1]"

@@ -269,8 +269,17 @@ def is_storage(obj: Any) -> bool:
     return isinstance(obj, _Elements)
 
 
-def _expose(tensor: Tensor) -> None:
+def require_local(name: str, tensor: Tensor, error: type[Exception] = RuntimeError) -> None:
+    if tensor.is_global:
+        raise error(
+            f"{name}: a global tensor ({tensor._layout.meta}) has no single block of memory; "
+            "use to_local() for this rank's piece, or numpy() for a copy of the whole"
+        )
+
+
+def _expose(name: str, tensor: Tensor) -> None:
     """From now on the tensor's memory stays where it is, in the order that its strides describe."""
+    require_local(name, tensor)
     layouts.restore(tensor)
     if tensor._storage is not None:
         tensor._storage.pinned = True
@@ -278,7 +287,7 @@ def _expose(tensor: Tensor) -> None:
 
 @method
 def untyped_storage(self: Tensor) -> UntypedStorage:
-    _expose(self)
+    _expose("storage", self)
     return storage_of(self)
 
 
@@ -292,18 +301,19 @@ def data_ptr(self: Tensor) -> int:
     """The first element's address, once queued work is done with the memory. Later ops are queued as usual."""
     if self.is_meta or not self.numel():
         return 0
-    _expose(self)
+    _expose("data_ptr", self)
     self._storage.wait(True)
     return self._storage.address + self._offset * self.itemsize
 
 
 @method
 def is_shared(self: Tensor) -> bool:
-    return self._storage in _between_processes
+    return self.is_local and self._storage in _between_processes
 
 
 @method
 def share_memory_(self: Tensor) -> Tensor:
+    require_local("share_memory_", self)
     layouts.restore(self)
     if owns_storage(self):
         target = _shared_memory(self._storage.nbytes)

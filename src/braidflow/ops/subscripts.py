@@ -15,6 +15,7 @@ import numpy as np
 from braidflow.core import dtypes
 from braidflow.core.addressing import Addressing
 from braidflow.core.meta import number_meta
+from braidflow.ops import namespace
 from braidflow.ops.gathering import nonzero
 from braidflow.ops.registration import attach, method, public
 from braidflow.ops.selection import INDEX_TYPES, read, written
@@ -45,28 +46,29 @@ def _sliced(input: Tensor, dim: int, key: slice) -> Tensor:
     return apply(SLICE, (input, start), (dim, length, step if step <= size else size or 1))
 
 
-def _index_tensor(item: Any) -> Tensor:
+def _index_tensor(item: Any, input: Tensor) -> Tensor:
     if not isinstance(item, Tensor):
         array = np.asarray(item)
         if not isinstance(item, np.ndarray) and (array.dtype.kind == "f" or array.dtype == np.uint8):
             array = array.astype(np.int64)
         if array.dtype.kind not in "biu":
             raise IndexError(f"arrays and lists used as indices must hold integers or bools, not {array.dtype}")
-        item = memory.from_array(array if array.dtype in (np.bool_, np.uint8) else array.astype(np.int64, copy=False))
+        array = array if array.dtype in (np.bool_, np.uint8) else array.astype(np.int64, copy=False)
+        item = namespace.tensor(array, device=input.device) if input.is_global else memory.from_array(array)
     if item.dtype not in INDEX_TYPES and item.dtype not in _MASK_TYPES:
         raise IndexError(f"tensors used as indices must be long, int, byte or bool tensors, not {item.dtype}")
     return item
 
 
-def _normalized(item: Any) -> Any:
+def _normalized(item: Any, input: Tensor) -> Any:
     """One entry of a key as None, Ellipsis, a slice, an int or a tensor."""
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
     if isinstance(item, Tensor):
         is_integer = item.dtype.category is dtypes.Category.INTEGER and item.dtype is not dtypes.uint8
-        return item.item() if is_integer and not item.ndim and not item.is_meta else _index_tensor(item)
+        return item.item() if is_integer and not item.ndim and not item.is_meta else _index_tensor(item, input)
     if isinstance(item, bool | np.bool_ | np.ndarray | list | tuple | range):
-        return _index_tensor(item)
+        return _index_tensor(item, input)
     try:
         return operator.index(item)
     except TypeError:
@@ -76,11 +78,11 @@ def _normalized(item: Any) -> Any:
         ) from None
 
 
-def _entries(key: Any) -> list[Any]:
+def _entries(key: Any, input: Tensor) -> list[Any]:
     if isinstance(key, list) and len(key) < _LONGEST_LEGACY_KEY:
         if any(each is None or each is ... or isinstance(each, Tensor | Sequence | slice | np.ndarray) for each in key):
             key = tuple(key)
-    return [_normalized(item) for item in (key if isinstance(key, tuple) else (key,))]
+    return [_normalized(item, input) for item in (key if isinstance(key, tuple) else (key,))]
 
 
 def _covered(item: Any) -> int:
@@ -92,7 +94,7 @@ def _covered(item: Any) -> int:
 
 def _located(input: Tensor, key: Any) -> tuple[Tensor, Indices]:
     """The view that the key's basic entries give, and the index tensors that remain to be applied to it."""
-    entries = _entries(key)
+    entries = _entries(key, input)
     spare = input.ndim - sum(map(_covered, entries))
     if spare < 0:
         raise IndexError(f"too many indices for tensor of dimension {input.ndim}: got {input.ndim - spare}")

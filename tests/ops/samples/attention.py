@@ -1,10 +1,16 @@
-from torch.nn.attention import SDPBackend, sdpa_kernel
+import contextlib
 
 from tests.ops.table import Input, sample
 
 SINGLE = ("float32",)
 WIDE = ("float32", "float64")
 QUERY, KEY = (2, 3, 5, 8), (2, 3, 7, 8)
+
+
+def plain_kernel(m):
+    if m.__name__ != "torch":
+        return contextlib.nullcontext()
+    return m.nn.attention.sdpa_kernel(m.nn.attention.SDPBackend.MATH)
 
 
 def flash(**options):
@@ -14,7 +20,7 @@ def flash(**options):
 
 def attend(**options):
     def function(m, *tensors):
-        with sdpa_kernel(SDPBackend.MATH):
+        with plain_kernel(m):
             return flash(**options)(m, *tensors)
 
     return function
@@ -39,7 +45,7 @@ def row(name, function, *inputs, dtypes=SINGLE, **options):
 def with_heads(**options):
     def function(m, x, memory, weight, bias, out, *statics):
         named = dict(zip(("static_k", "static_v"), statics)) | options
-        with sdpa_kernel(SDPBackend.MATH):
+        with plain_kernel(m):
             forward = m.nn.functional.multi_head_attention_forward
             return forward(x, memory, memory, 8, 2, weight, bias, None, None, False, 0.0, out, None, **named)
 

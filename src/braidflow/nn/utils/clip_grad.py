@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
+from braidflow.core import dtypes
 from braidflow.ops import namespace as ops
 from braidflow.ops.checks import checked
+from braidflow.ops.norms import SUM_OF_SQUARES
+from braidflow.ops.reductions import reduce, require_floating
+from braidflow.ops.spreading import beside, stacked
 from braidflow.tensor import Tensor
 from braidflow.tensor.grad_mode import no_grad
 
@@ -25,10 +31,17 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
 def get_total_norm(
     tensors: Tensors, norm_type: float | str = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
 ) -> Tensor:
-    """The norm of the tensors' own norms."""
-    order = float(norm_type)
-    norms = [tensor.norm(order) for tensor in _listed(tensors)]
-    total = ops.stack(norms).norm(order) if norms else ops.zeros(())
+    """The norm of the tensors' own norms. That of global tensors is on every rank that holds one of them."""
+    order, listed = float(norm_type), _listed(tensors)
+    if not listed:
+        total = ops.zeros(())
+    elif order == 2 and listed[0].is_global:
+        # Unlike norms, these are partial sums, which travel together.
+        squares = [reduce(SUM_OF_SQUARES, each, None, False) for each in listed]
+        element = functools.reduce(dtypes.promote_types, [each.dtype for each in listed])
+        total = stacked(squares).sum().sqrt().to(require_floating("get_total_norm", element))
+    else:
+        total = stacked([each.norm(order) for each in listed]).norm(order)
     if not error_if_nonfinite:
         return total
     message = (
@@ -44,8 +57,16 @@ def clip_grads_with_norm_(
 ) -> None:
     # Scaling by 1 costs less than waiting for the norm's value.
     scale = (float(max_norm) / (total_norm + 1e-6)).clamp(max=1.0)
-    for gradient in _gradients(parameters):
-        gradient.mul_(scale)
+    multiply_all(_gradients(parameters), scale)
+
+
+def multiply_all(tensors: Iterable[Tensor], scale: Tensor) -> None:
+    """In place. A global scale goes to each of their placements once."""
+    scales: dict[Any, Tensor] = {}
+    for each in tensors:
+        if each.device not in scales:
+            scales[each.device] = beside(scale, each)
+        each.mul_(scales[each.device])
 
 
 def clip_grad_norm_(
