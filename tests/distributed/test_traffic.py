@@ -63,22 +63,22 @@ def step(model, data):
     return loss
 
 
-def compare(model, twin, data, sbp, compiled):
+def compare(model, twin, data, sbp, compiled, tolerance=1e-10):
     """The collectives of the model's step, whose results must be the local twin's."""
     given = [spread(each, sbp) for each in data]
     with traffic() as found:
         loss = step(flow.compile(model, fullgraph=True) if compiled else model, given)
-    np.testing.assert_allclose(loss.item(), step(twin, data).item(), rtol=1e-10)
+    np.testing.assert_allclose(loss.item(), step(twin, data).item(), rtol=tolerance)
     for own, other in zip(model.parameters(), twin.parameters()):
-        np.testing.assert_allclose(own.grad.numpy(), other.grad.numpy(), atol=1e-10)
+        np.testing.assert_allclose(own.grad.numpy(), other.grad.numpy(), atol=tolerance)
     for own, other in zip(model.buffers(), twin.buffers()):
-        np.testing.assert_allclose(own.numpy(), other.numpy(), atol=1e-10)
+        np.testing.assert_allclose(own.numpy(), other.numpy(), atol=tolerance)
     return found
 
 
-def twins(make):
+def twins(make, element=flow.float64):
     flow.manual_seed(0)
-    twin = make().double()
+    twin = make().to(element)
     return copy.deepcopy(twin).to_global(flow.placement.all("cpu"), broadcast), twin
 
 
@@ -101,8 +101,42 @@ def tensor_parallel_gpt(compiled):
     assert all_reduces(found) == [(3, CONTEXT, WIDTH)] * 5, found
 
 
+class CNN(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.second, self.head = nn.Conv2d(4, 6, 3), nn.Linear(6, 5)
+
+    def forward(self, images, labels):
+        x = F.dropout2d(F.max_pool2d(self.norm(self.first(images)).relu(), 2), 0.2)
+        return F.cross_entropy(self.head(F.adaptive_avg_pool2d(self.second(x).relu(), 1).flatten(1)), labels)
+
+
+def images(element):
+    return flow.randn(3, 3, 8, 8, dtype=element), flow.randint(5, (3,))
+
+
+def data_parallel_cnn(compiled):
+    model, twin = twins(CNN, flow.float32)
+    found = compare(model, twin, images(flow.float32), split(0), compiled, 1e-5)
+    # The norm has one in each direction, and the second gives its parameters' gradients too.
+    summed = [each.shape for layer in (twin.first, twin.second, twin.head) for each in layer.parameters()]
+    assert all_reduces(found) == sorted([(2,), (2, 4), (2, 4), *summed]), found
+
+
+def tensor_parallel_cnn(compiled):
+    model, twin = twins(CNN)
+    for layer in (model.first, model.norm):
+        for name in {"weight", "bias", "running_mean", "running_var"} & {*layer.state_dict()}:
+            own = getattr(layer, name)
+            cut = own.detach().to_global(sbp=split(0))
+            setattr(layer, name, nn.Parameter(cut) if own.requires_grad else cut)
+    model.second.weight = nn.Parameter(model.second.weight.detach().to_global(sbp=split(1)))
+    assert all_reduces(compare(model, twin, images(flow.float64), broadcast, compiled)) == [(3, 6, 2, 2)]
+
+
 def steps():
-    for case in (data_parallel_gpt, tensor_parallel_gpt):
+    for case in (data_parallel_gpt, tensor_parallel_gpt, data_parallel_cnn, tensor_parallel_cnn):
         for compiled in (False, True):
             case(compiled)
 

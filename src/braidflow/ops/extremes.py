@@ -83,7 +83,9 @@ def _extreme(name: str, beats: Callable[[Any, Any], Any], pick: Callable[[Any, A
     placed = Reducer(lambda element: [*worst(element), (dtypes.int64, 2**63 - 1)], combine, positions=True)
     place_only = dataclasses.replace(placed, finish=lambda state, count: state[1:])
     reference = getattr(np, name)
-    value = reduction(f"a{name}", plain, lambda element: element, shared_gradient, reference, spread=in_two_rounds(f"a{name}"))
+    value = reduction(
+        f"a{name}", plain, lambda element: element, shared_gradient, reference, spread=in_two_rounds(f"a{name}")
+    )
     place_in_pieces = spread(lambda *arguments: found_in_pieces(*arguments)[1])
     return _Extreme(
         value,

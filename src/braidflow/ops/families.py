@@ -11,7 +11,7 @@ import numpy as np
 from braidflow.core import dtypes, shapes
 from braidflow.core.dtypes import Category, dtype
 from braidflow.core.errors import OperandTypeError
-from braidflow.core.meta import TensorMeta, number_meta, result_type
+from braidflow.core.meta import Layout, TensorMeta, number_meta, result_type
 from braidflow.core.op import Op, Rule
 from braidflow.ops.labels import broadcast_labels
 from braidflow.ops.registration import attach, export, prepare_out
@@ -193,7 +193,10 @@ def attach_operators(name: str, run: Callable[[tuple[Any, Any]], Tensor], in_pla
     """Python's operator of this name, such as "add". Comparisons have no `in_place`, nor reflected forms."""
 
     def retried(operator: Callable[..., Tensor], self: Tensor, other: Any) -> Tensor:
-        return operator(self, memory.from_array(other)) if isinstance(other, np.ndarray) else NotImplemented
+        if not isinstance(other, np.ndarray):
+            return NotImplemented
+        meta = TensorMeta(other.shape, dtypes.from_numpy(other.dtype), self.device) if self.is_global else None
+        return operator(self, memory.from_array(other, meta and Layout(meta)))
 
     def forward(self: Tensor, other: Any) -> Tensor:
         try:

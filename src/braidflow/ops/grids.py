@@ -11,7 +11,7 @@ import numpy as np
 from braidflow.core import dtypes, shapes, strides
 from braidflow.core.interpolation import cubic_far, cubic_near
 from braidflow.ops.registration import functional
-from braidflow.tensor import Tensor, memory
+from braidflow.tensor import Tensor
 from braidflow.tensor.autocast import full_precision, lower_precision
 
 
@@ -109,5 +109,5 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     *columns, grid = theta.to(working).reshape(shape[0], *[1] * rank, rank, rank + 1).unbind(-1)
     for inner, (column, count) in enumerate(zip(columns, reversed(shape)), 1):
         centers = (2 * np.arange(count) + 1 - count) / (max(count - 1, 1) if align_corners else count)
-        grid = grid + column * memory.from_array(centers.reshape(count, *[1] * inner)).to(theta.device, working)
+        grid = grid + column * theta.new_tensor(centers.reshape(count, *[1] * inner), dtype=working)
     return grid.to(theta.dtype).contiguous()

@@ -12,8 +12,10 @@ from braidflow.core import dtypes
 from braidflow.core.devices import CPU
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
+from braidflow.core.placement import Distribution
 from braidflow.core.shapes import normalize_dim
 from braidflow.ops.creation import ones
+from braidflow.ops.exchange import tensor
 from braidflow.ops.joining import cat
 from braidflow.ops.labels import letters
 from braidflow.ops.padding import pad
@@ -51,18 +53,27 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return apply(TRIANGLE, (input, operator.index(diagonal)), (True,))
 
 
+def _marked(mask: Tensor, dtype: dtypes.dtype, device: Any) -> Tensor:
+    places = mask.nonzero().t()
+    return (
+        tensor(places.numpy(), dtype=dtype, device=device)
+        if isinstance(device, Distribution)
+        else places.to(device, dtype)
+    )
+
+
 @public(method=False)
 def tril_indices(
     row: int, col: int, offset: int = 0, *, dtype: dtypes.dtype = dtypes.int64, device: Any = None
 ) -> Tensor:
-    return tril(ones(row, col, dtype=dtypes.bool, device=CPU), offset).nonzero().t().to(device, dtype)
+    return _marked(tril(ones(row, col, dtype=dtypes.bool, device=CPU), offset), dtype, device)
 
 
 @public(method=False)
 def triu_indices(
     row: int, col: int, offset: int = 0, *, dtype: dtypes.dtype = dtypes.int64, device: Any = None
 ) -> Tensor:
-    return triu(ones(row, col, dtype=dtypes.bool, device=CPU), offset).nonzero().t().to(device, dtype)
+    return _marked(triu(ones(row, col, dtype=dtypes.bool, device=CPU), offset), dtype, device)
 
 
 @public

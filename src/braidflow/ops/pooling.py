@@ -17,7 +17,7 @@ from braidflow.core.windows import Adaptive, Sliding, Windows
 from braidflow.ops import functional_namespace
 from braidflow.ops.registration import export
 from braidflow.ops.windows import MAX_POOL, RESAMPLE
-from braidflow.tensor import Tensor, apply, memory
+from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
 from braidflow.tensor.dispatch import is_recording
 
@@ -131,8 +131,10 @@ def _avg_pool(
     # Integer averages round toward zero, which a product with a rounded reciprocal could miss.
     summing = tuple(replace(axis, divisor=1) for axis in axes)
     sums = apply(RESAMPLE, (input.double(),), (summing, False)).long()
-    counts = memory.from_array(functools.reduce(np.multiply.outer, [axis.divisors() for axis in axes]))
-    return sums.div(counts.to(input.device), rounding_mode="trunc")
+    counts = sums.new_tensor(
+        functools.reduce(np.multiply.outer, [axis.divisors() for axis in axes]), dtype=dtypes.int64
+    )
+    return sums.div(counts, rounding_mode="trunc")
 
 
 def _adaptive(name: str, sizes: Shape, output_size: OutputSizes) -> tuple[Adaptive, ...]:

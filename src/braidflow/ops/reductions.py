@@ -136,7 +136,12 @@ def _mean_of_pieces(input: Tensor, dims: Shape, keepdim: bool) -> Tensor:
 def _truth_reduction(name: str, empty: bool, combine: Callable[[Any, Any], Any], reference: Rule) -> Op:
     reducer = Reducer(lambda element: [(dtypes.bool, empty)], lambda first, second: [combine(first[0], second[0])])
     return reduction(
-        name, reducer, lambda element: element if element is dtypes.uint8 else dtypes.bool, None, reference, spread=in_two_rounds(name)
+        name,
+        reducer,
+        lambda element: element if element is dtypes.uint8 else dtypes.bool,
+        None,
+        reference,
+        spread=in_two_rounds(name),
     )
 
 

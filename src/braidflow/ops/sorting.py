@@ -209,7 +209,11 @@ def cummin(input: Tensor, dim: int) -> return_types.cummin:
 def _fractions(name: str, input: Tensor, q: Tensor | float) -> Tensor:
     if not input.numel() or input.dtype not in (dtypes.float32, dtypes.float64):
         raise RuntimeError(f"{name}(): the input must be non-empty and float32 or float64, not {input._layout.meta}")
-    fractions = q if isinstance(q, Tensor) else namespace.tensor(q, dtype=input.dtype, device=input.device if input.is_global else None)
+    fractions = (
+        q
+        if isinstance(q, Tensor)
+        else namespace.tensor(q, dtype=input.dtype, device=input.device if input.is_global else None)
+    )
     if fractions.ndim > 1 or fractions.dtype is not input.dtype:
         raise RuntimeError(f"{name}(): q must be a scalar or a vector of {input.dtype}, not {fractions._layout.meta}")
     message = f"{name}(): q must be in the range [0, 1]"
