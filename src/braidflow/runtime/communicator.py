@@ -19,6 +19,8 @@ from braidflow.runtime.channel import Channel
 # Handshakes go up and down a tree of the ranks. With few ranks it is a star.
 _FAN_OUT = 32
 
+Storages = Sequence[Storage]
+
 _numbers = itertools.count(1)
 
 
@@ -91,7 +93,7 @@ def _handshake(call: Call, is_good: bool) -> Channel:
     return Channel(call, number)
 
 
-def _queue(name: str, work: Callable[[bool], object], *storages: Sequence[Storage]) -> Callable[[], bool]:
+def _queue(name: str, work: Callable[[bool], object], read: Storages, updated: Storages, created: Storages) -> Callable[[], bool]:
     """Runs `work` also after an earlier error, and tells it whether its inputs are good."""
     done = threading.Event()
 
@@ -101,7 +103,6 @@ def _queue(name: str, work: Callable[[bool], object], *storages: Sequence[Storag
         finally:
             done.set()
 
-    read, updated, created = storages
     host.submit(name, lambda: run(True), read, updated, created, instead=lambda: run(False))
     return done.is_set
 
@@ -111,9 +112,9 @@ def submit(
     ranks: Sequence[int],
     signature: str,
     work: Callable[[Channel], None],
-    read: Sequence[Storage] = (),
-    updated: Sequence[Storage] = (),
-    created: Sequence[Storage] = (),
+    read: Storages = (),
+    updated: Storages = (),
+    created: Storages = (),
     timeout: float | None = None,
 ) -> Callable[[], bool]:
     """Queues a collective of `ranks`, which must all give the same name and signature.
@@ -152,7 +153,7 @@ def announce(name: str, ranks: Sequence[int], value: Any) -> Any:
 
 
 def submit_send(
-    name: str, receiver: int, subject: Hashable, value: Callable[[], Any], read: Sequence[Storage], token: Storage
+    name: str, receiver: int, subject: Hashable, value: Callable[[], Any], read: Storages, token: Storage
 ) -> Callable[[], bool]:
     """Queues a message to another rank. It is buffered, so it holds up nothing until that rank asks for it."""
     site = _call(name, [world.rank(), receiver]).site
@@ -171,7 +172,7 @@ def submit_receive(
     call: Call,
     subject: Hashable,
     accept: Callable[[int, sites.Site, Any], None],
-    updated: Sequence[Storage],
+    updated: Storages,
     token: Storage,
 ) -> Callable[[], bool]:
     """Queues the wait for a message from any other of the call's ranks. `accept` gets its sender, line and value."""
