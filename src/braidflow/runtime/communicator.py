@@ -93,7 +93,9 @@ def _handshake(call: Call, is_good: bool) -> Channel:
     return Channel(call, number)
 
 
-def _queue(name: str, work: Callable[[bool], object], read: Storages, updated: Storages, created: Storages) -> Callable[[], bool]:
+def _queue(
+    name: str, work: Callable[[bool], object], read: Storages, updated: Storages, created: Storages
+) -> Callable[[], bool]:
     """Runs `work` also after an earlier error, and tells it whether its inputs are good."""
     done = threading.Event()
 
