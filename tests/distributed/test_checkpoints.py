@@ -108,10 +108,12 @@ def folder(tmp_path_factory):
 
 
 class Training(nn.Graph):
-    def __init__(self, model, optimizer):
+    def __init__(self, model, optimizer, zero=None):
         super().__init__()
         self.model = model
         self.add_optimizer(optimizer)
+        if zero:
+            self.config.enable_zero(stage=zero)
 
     def build(self):
         loss = loss_of(self.model)
@@ -132,7 +134,7 @@ def resumes(folder):
         check_resumed(model, optimizer)
     reads_its_own_part(folder)
     if count == 2:
-        for check in (loads_state_dicts, resumes_graphs, keeps_finer_state, copies, survives_damage):
+        for check in (loads_state_dicts, resumes_graphs, resumes_zero, keeps_finer_state, copies, survives_damage):
             check(folder)
 
 
@@ -172,6 +174,21 @@ def resumes_graphs(folder):
     assert [graph().item() for _ in range(2)] == pytest.approx(expected, abs=1e-5)
     graph.load_state_dict(state)
     assert [graph().item() for _ in range(2)] == pytest.approx(expected, abs=1e-5)
+
+
+def resumes_zero(folder):
+    for stage in (1, 3):
+        saved = Training(*build(0, everyone(), broadcast), stage)
+        saved(), saved()
+        checkpoint.save({"graph": saved}, checkpoint_id=f"{folder}/zero")
+        expected = [saved().item() for _ in range(2)]
+        model, optimizer = build(1, everyone(), broadcast)
+        graph = Training(model, optimizer, stage)
+        # Before it is compiled, and after.
+        for _ in range(2):
+            checkpoint.load({"graph": graph}, checkpoint_id=f"{folder}/zero")
+            assert [graph().item() for _ in range(2)] == pytest.approx(expected, abs=1e-5)
+            assert optimizer.state[model[0].weight]["exp_avg"].sbp != (broadcast,)
 
 
 def keeps_finer_state(folder):
@@ -250,8 +267,10 @@ def test_a_killed_save_leaves_the_old_checkpoint(tmp_path):
 
 def test_plain_data(tmp_path):
     saved = {"a": [1, (2.5, None)], 3: {"counts": collections.Counter([1, 1]), "b": b"\xff"}, "c": float("-inf")}
-    checkpoint.save(saved | {"none": flow.ones(0, 2)}, storage_writer=checkpoint.FileSystemWriter(tmp_path))
+    tensors = {"none": flow.ones(0, 2), "one": flow.tensor(1.5).bfloat16()}
+    checkpoint.save(saved | tensors, storage_writer=checkpoint.FileSystemWriter(tmp_path))
     checkpoint.load(state := {}, storage_reader=checkpoint.FileSystemReader(tmp_path))
+    assert state.pop("one").item() == 1.5
     assert state.pop("none").shape == (0, 2) and state == saved and type(state[3]["counts"]) is collections.Counter
     with pytest.raises(TypeError, match="without running code"):
         checkpoint.save({"path": tmp_path}, checkpoint_id=tmp_path)
