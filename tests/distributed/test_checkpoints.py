@@ -187,8 +187,8 @@ def resumes_zero(folder):
         # Before it is compiled, and after.
         for _ in range(2):
             checkpoint.load({"graph": graph}, checkpoint_id=f"{folder}/zero")
-            assert [graph().item() for _ in range(2)] == pytest.approx(expected, abs=1e-5)
             assert optimizer.state[model[0].weight]["exp_avg"].sbp != (broadcast,)
+            assert [graph().item() for _ in range(2)] == pytest.approx(expected, abs=1e-5)
 
 
 def keeps_finer_state(folder):

@@ -49,9 +49,6 @@ class FusedOptimizer(Optimizer):
     among PyTorch's implementations, so they are kept in the groups and have no effect.
     """
 
-    # The mesh axis along which ZeRO splits the state.
-    _state_axis: int | None = None
-
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         _check_options(type(self).__name__, defaults)
         super().__init__(params, defaults)

@@ -12,6 +12,7 @@ from typing import Any
 from braidflow.core import devices
 from braidflow.nn.utils.clip_grad import clip_grad_norm_
 from braidflow.ops.adoption import brought_to
+from braidflow.sharding.zero import scattered
 from braidflow.tensor import Tensor
 from braidflow.tensor.nodes import RemovableHandle, add_hook
 from braidflow.tensor.state import state
@@ -82,6 +83,8 @@ class Optimizer:
 
     # Class-level, because wrappers around another optimizer often skip the constructor.
     _is_stepping = _has_stepped = False
+    # The mesh axis along which ZeRO splits the state.
+    _state_axis: int | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -182,7 +185,7 @@ class Optimizer:
         state: defaultdict[Any, Any] = defaultdict(dict)
         for key, value in state_dict["state"].items():
             if key in parameters:
-                state[parameters[key]] = _copied_for(parameters[key], value, self.state.get(parameters[key]))
+                state[parameters[key]] = _copied_for(parameters[key], self._state_axis, value, self.state.get(parameters[key]))
             else:
                 state[key] = value
         for loaded, own in zip(groups, self.param_groups):
@@ -265,28 +268,28 @@ def _is_global(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_global
 
 
-def _place_for(parameter: Tensor, value: Tensor, present: Any) -> Any:
+def _place_for(parameter: Tensor, axis: int | None, value: Tensor, present: Any) -> Any:
     if parameter.is_local:
         return parameter.device
     # State that is cut more finely than its parameter stays so.
     if _is_global(present) and present.shape == value.shape and present.placement is parameter.placement:
         return present._layout.meta.device
     if value.shape == parameter.shape:
-        return parameter._layout.meta.device
+        return scattered(parameter._layout.meta, axis)
     return value.device if value.is_local and not value.ndim else parameter.device
 
 
-def _copied_for(parameter: Tensor, value: Any, present: Any = None, key: Any = None) -> Any:
+def _copied_for(parameter: Tensor, axis: int | None, value: Any, present: Any = None, key: Any = None) -> Any:
     """Saved state, to replace `present`: where the parameter is, and of its dtype. Step counts are local."""
     if isinstance(value, Tensor):
         if key == "step":
             return brought_to(value.detach(), devices.CPU).clone()
         dtype = parameter.dtype if parameter.is_floating_point() else value.dtype
-        placed = brought_to(value.detach(), _place_for(parameter, value, present))
+        placed = brought_to(value.detach(), _place_for(parameter, axis, value, present))
         return placed.to(device=parameter.device.type, dtype=dtype, copy=True)
     if isinstance(value, dict):
         present = present if isinstance(present, dict) else {}
-        return {name: _copied_for(parameter, each, present.get(name), name) for name, each in value.items()}
+        return {name: _copied_for(parameter, axis, each, present.get(name), name) for name, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_copied_for(parameter, each) for each in value)
+        return type(value)(_copied_for(parameter, axis, each) for each in value)
     return copy.deepcopy(value)

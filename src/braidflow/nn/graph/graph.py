@@ -175,6 +175,9 @@ class Graph:
                 f"{self.name}: the state dict lacks {missing} and has the unexpected {unexpected}; "
                 "pass strict=False to load what matches"
             )
+        # ZeRO's axis is known only from the first inputs. Until then any will do, so that no rank holds all the state.
+        for optimizer in self.__setup.optimizers if self.config.zero_stage else ():
+            optimizer._state_axis = optimizer._state_axis or 0
         backup = copy.deepcopy(self.state_dict())
         try:
             _load(parts, state_dict, strict)
