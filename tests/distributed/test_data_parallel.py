@@ -23,7 +23,7 @@ def data(rank, *shape):
 def close(first, second, tolerance=1e-5):
     assert (first is None) == (second is None)
     if first is not None:
-        np.testing.assert_allclose(*(each.detach().clone().numpy() for each in (first, second)), tolerance, tolerance)
+        np.testing.assert_allclose(*(each.detach().double().clone().numpy() for each in (first, second)), tolerance, tolerance)
 
 
 def check_gradients(wrapped, reference, loss_of, ranks=range(COUNT)):
@@ -167,9 +167,10 @@ def synchronized_norms():
         ((3, 0, 1), flow.float32, 2, {}),
         ((1, 2, 2), flow.float64, 1e6, {"momentum": None}),
         ((0, 2, 1), flow.float32, 0, {"affine": False, "track_running_stats": False}),
+        ((2, 1, 0), flow.bfloat16, 0, {}),
         ((0, 0, 0), flow.float32, 0, {}),
     ]:
-        reference = nn.Sequential(nn.BatchNorm2d(5, dtype=dtype, **options))
+        reference = nn.Sequential(nn.BatchNorm2d(5, dtype=flow.promote_types(dtype, flow.float32), **options))
         for parameter in reference.parameters():
             parameter.data.copy_(data(7, 5))
         model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(reference))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from braidflow.core import world
+from braidflow.distributed import groups
 from braidflow.serialization.files import FileName, FormatError, replacing
 
 INDEX, FORMAT, VERSION = "index.json", "braidflow sharded checkpoint", 1
@@ -40,7 +41,7 @@ def named(name: str, checkpoint_id: FileName | None, storage: FileSystemReader |
 def participants(process_group: Any, no_dist: bool) -> Sequence[int]:
     if no_dist:
         return [world.rank()]
-    return range(world.size()) if process_group is None else process_group.ranks
+    return groups.get_process_group_ranks(process_group)
 
 
 def shard_name(save_id: str, rank: int) -> str:
