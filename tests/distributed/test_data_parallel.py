@@ -23,7 +23,9 @@ def data(rank, *shape):
 def close(first, second, tolerance=1e-5):
     assert (first is None) == (second is None)
     if first is not None:
-        np.testing.assert_allclose(*(each.detach().double().clone().numpy() for each in (first, second)), tolerance, tolerance)
+        np.testing.assert_allclose(
+            *(each.detach().double().clone().numpy() for each in (first, second)), tolerance, tolerance
+        )
 
 
 def check_gradients(wrapped, reference, loss_of, ranks=range(COUNT)):

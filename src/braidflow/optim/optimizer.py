@@ -185,7 +185,9 @@ class Optimizer:
         state: defaultdict[Any, Any] = defaultdict(dict)
         for key, value in state_dict["state"].items():
             if key in parameters:
-                state[parameters[key]] = _copied_for(parameters[key], self._state_axis, value, self.state.get(parameters[key]))
+                state[parameters[key]] = _copied_for(
+                    parameters[key], self._state_axis, value, self.state.get(parameters[key])
+                )
             else:
                 state[key] = value
         for loaded, own in zip(groups, self.param_groups):
