@@ -16,6 +16,8 @@ from braidflow.runtime.mpi import Connection
 
 # Every MPI has at least this many tags.
 _TAGS = 32767
+# Fits a core's second cache, beside as much of another array.
+_BLOCK_BYTES = 1 << 18
 _FAILED = "my part failed"
 
 _failures: dict[tuple[int, int], str] = {}
@@ -87,25 +89,30 @@ class Channel:
             total = place if place.dtype == wide else np.empty(place.shape, wide)
             if total.ctypes.data != part.ctypes.data:
                 total[...] = part
-            if self._others and combine is np.add and total.dtype.kind == "f":
+            if self._others and combine is np.add and total.dtype.kind == "f" and not average:
                 self._finish([_communicator(self._members).Iallreduce(Connection.api.IN_PLACE, total)])
             elif self._others:
-                self._combine(total, combine)
+                self._combine(total, combine, average)
             with np.errstate(all="ignore"):
-                if average:
-                    total /= len(self.ranks)
                 if total is not place:
                     place[...] = total
 
-    def _combine(self, total: np.ndarray, combine: Any) -> None:
-        """Each rank combines a share. MPI's own maximum may drop a NaN, and its narrow sums may saturate."""
+    def _combine(self, total: np.ndarray, combine: Any, average: bool) -> None:
+        """Each rank combines a share. MPI's own maximum may drop a NaN, and its narrow sums may saturate.
+
+        An average is divided while each block is in the cache, where MPI's sum would need another pass.
+        """
         shares = dict(zip(self.ranks, np.array_split(total, len(self.ranks))))
         own = shares.pop(world.rank())
         arrived = [(other, np.empty_like(own)) for other in self._others]
         self.exchange(list(shares.items()), arrived)
         with np.errstate(all="ignore"):
-            for _, part in arrived:
-                combine(own, part, out=own)
+            for start in range(0, own.size, step := _BLOCK_BYTES // own.itemsize):
+                block = own[start : start + step]
+                for _, part in arrived:
+                    combine(block, part[start : start + step], out=block)
+                if average:
+                    block /= len(self.ranks)
         self.exchange(list(zip(self._others, itertools.repeat(own))), list(shares.items()))
 
     def _receive(self, sender: int) -> Any:
