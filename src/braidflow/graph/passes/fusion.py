@@ -65,7 +65,8 @@ def _is_fold(node: Node) -> bool:
 @dataclass(eq=False)
 class _Group:
     shape: tuple[int, ...]
-    backward: bool
+    # The direction and the micro-batch. Joining across either would keep a value alive until the later one.
+    phase: tuple[bool, int]
     positions: list[int]
     head: Node | None = None
     dims: tuple[int, ...] | None = None
@@ -73,7 +74,7 @@ class _Group:
 
     def accepts(self, other: _Group) -> bool:
         head, dims = self.head or other.head, other.dims if self.dims is None else self.dims
-        if (self.shape, self.backward) != (other.shape, other.backward) or (self.head and other.head):
+        if (self.shape, self.phase) != (other.shape, other.phase) or (self.head and other.head):
             return False
         if other.dims not in (None, dims) or len(self.positions) + len(other.positions) > _MOST_NODES:
             return False
@@ -82,11 +83,12 @@ class _Group:
 
 
 def _start(node: Node, position: int) -> _Group | None:
+    phase = node.backward, node.part
     if _is_fold(node):
-        group = _Group(node.inputs[0].meta.shape, node.backward, [position], dims=tuple(sorted(node.attributes[0])))
+        group = _Group(node.inputs[0].meta.shape, phase, [position], dims=tuple(sorted(node.attributes[0])))
     elif is_pointwise(node) or node.op.name in _PRODUCTS:
         head = node if node.op.name in _PRODUCTS else None
-        group = _Group(node.outputs[0].meta.shape, node.backward, [position], head)
+        group = _Group(node.outputs[0].meta.shape, phase, [position], head)
     else:
         return None
     return None if 0 in group.shape else group
@@ -170,7 +172,7 @@ def _fused(group: _Group, members: Sequence[Node], escaping: set[Value]) -> Node
         (Fusion(formula, group.shape, group.dims or (), first),),
         (*stored, *reduced),
         (head or members[0]).site,
-        group.backward,
+        members[0].backward,
         label="+".join(dict.fromkeys(node.op.name for node in members)),
     )
 
