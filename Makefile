@@ -40,6 +40,7 @@ bench: .venv/test.installed
 	$(BIN)/python benchmarks/graphs.py --network mlp
 	$(BIN)/python benchmarks/compiling.py
 	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/zero.py
 
 system-packages:
 	dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \

@@ -87,7 +87,7 @@ def cut_batches():
     flow.manual_seed(0)
     ranks = flow.placement.all("cpu")
     for rows, sbps in [(8, [split(0)] * 2), (4, [split(0)] * 2), (8, [split(0), broadcast]), (6, [split(0), split(1)])]:
-        assert follow(*pair(network(), parts=2), ranks, sbps, rows, steps=2).sbp == (split(0),)
+        assert follow(*pair(network(), parts=2), ranks, sbps, rows, steps=2).sbp == (split(0),), (rows, sbps)
     graph, _ = pair(nn.Linear(4, 4, bias=False), parts=2, lr=0.0)
     graph.model.weight.detach().zero_()
     targets = spread(flow.arange(8.0).sqrt()[:, None].expand(8, 4), ranks, split(0))
@@ -239,8 +239,7 @@ def zero_with_other_features(ranks):
         follow(graph, reference, ranks)
         assert state_sbps(graph) == SCATTERED
     follow(*pair(network(), flow.optim.SGD, ClippingTrainer, zero=2), ranks)
-    tied = Clamped(4, 4).double()
-    follow(*pair(nn.Sequential(tied, nn.Tanh(), nn.Linear(4, 4).double(), nn.Sequential(Clamped(4, 4).double())), zero=3), ranks)
+    follow(*pair(nn.Sequential(Clamped(4, 4), nn.Tanh(), Clamped(4, 4)).double(), zero=3), ranks)
     layer = nn.Linear(4, 4).double()
     follow(*pair(nn.Sequential(layer, nn.Tanh(), layer), parts=2, zero=3), ranks)
     graphs = pair(network().float(), flow.optim.SGD, parts=2, zero=3, momentum=0.9)

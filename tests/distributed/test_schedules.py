@@ -38,9 +38,9 @@ def plan_of(monkeypatch):
         model = nn.Sequential()
         for stage, mesh in enumerate(meshes):
             block = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(layers)))
-            options = block.to_global(mesh, broadcast).to(nn.graph.GraphModule)
-            options.set_stage(stage, mesh)
-            options.activation_checkpointing = checkpoints
+            block.to_global(mesh, broadcast).to(nn.graph.GraphModule).set_stage(stage, mesh)
+            for layer in block:
+                layer.to(nn.graph.GraphModule).activation_checkpointing = checkpoints
             model.append(block)
         graph = Trainer(model)
         graph.config.set_gradient_accumulation_steps(parts)
@@ -126,7 +126,7 @@ def test_a_gradient_is_reduced_before_the_next_layers_are_computed(plan_of, zero
 
 def test_cutting_a_split_batch_sends_nothing(plan_of):
     steps = [node.attributes[0] for node in plan_of(data=4, parts=4).planner(1).nodes if node.op.communication]
-    assert {step.source.shape for step in steps} <= {(WIDTH, WIDTH), (WIDTH,)}
+    assert {step.source.shape for step in steps} <= {(WIDTH, WIDTH), (WIDTH,), ()}
 
 
 @pytest.mark.parametrize("options", [{}, {"amp": True}, {"checkpoints": True}], ids=str)

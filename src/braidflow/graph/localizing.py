@@ -70,8 +70,8 @@ class _Localizer:
 
     def add_call(self, node: Node, inputs: Sequence[Any]) -> None:
         def convert(at: int, piece: Any, meta: TensorMeta, wanted: Distribution) -> Any:
-            # A sum is reduced once. What is gathered is gathered again for the backward pass, and so is not kept.
-            key = node.inputs[at], wanted, node.backward and partial_sum not in meta.device.sbp
+            # A sum is reduced once. What is gathered is not kept: each micro-batch and direction gathers it again.
+            key = node.inputs[at], wanted, partial_sum in meta.device.sbp or (node.backward, node.part)
             if key not in self.converted:
                 self.converted[key] = self.tracer.value(transfers.convert(piece, meta, wanted, self.rank))
             return self.operand(self.converted[key])

@@ -17,6 +17,11 @@ def _piece_count(tensor: Tensor) -> int:
     return math.prod(where.placement.shape[axis] for axis in where.axes_splitting(0)) if where.sbp else 1
 
 
+def _cut_like(tensor: Tensor, other: Tensor) -> Tensor:
+    where: Any = other._layout.meta.device
+    return moved(tensor, where) if other.is_global else tensor
+
+
 class Cut:
     """The batch is seen as groups x parts x rest. With a group for each rank's piece, no sample leaves its rank.
 
@@ -45,7 +50,7 @@ class Cut:
             part = tensor.narrow(0, index * length, length)
         else:
             part = tensor.unflatten(0, (self._groups, self._count, length)).select(1, index).flatten(0, 1)
-        return moved(part, tensor._layout.meta.device) if tensor.is_global else part  # type: ignore[arg-type]
+        return _cut_like(part, tensor)
 
     def joined(self, results: Sequence[Any]) -> Any:
         """Tensors are concatenated, in the batch's order; those without dimensions, such as losses, are stacked."""
@@ -58,6 +63,6 @@ class Cut:
         if not first.ndim:
             return ops.stack(list(results))
         if self._groups == 1 or all(len(first) % length for length in self._lengths):
-            return ops.cat(list(results))
+            return _cut_like(ops.cat(list(results)), first)
         shape = self._groups, len(first) // self._groups
         return ops.stack([each.unflatten(0, shape) for each in results], 1).flatten(0, 2)
