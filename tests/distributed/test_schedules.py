@@ -12,6 +12,7 @@ from braidflow.core.meta import TensorMeta
 from braidflow.core.placement import Distribution
 from braidflow.graph.global_plan import MetaPlan
 from braidflow.graph.ir import WINDOW
+from braidflow.graph.lowering import lower
 from braidflow.graph.passes.schedule import is_conversion
 from braidflow.sbp import broadcast, partial_sum, split
 from braidflow.sharding.zero import data_axis, scattered
@@ -135,6 +136,11 @@ def test_stage_three_holds_few_whole_weights(plan_of, options):
     own = plan_of(data=8, parts=2, layers=layers, rows=8, zero=3, **options).planner(0)
     # Beside the rank's part of the gradients, and of the sum of the earlier ones.
     assert most_alive(own) < 2 * layers * size / 8 + 4 * size
+
+
+def test_each_updated_parameter_is_stored_before_the_next_is_gathered(plan_of):
+    tasks = lower(plan_of(data=2, zero=1).computation).tasks[-8:]
+    assert [task.node.name for task in tasks] == ["exchange", "copy"] * 4
 
 
 @pytest.mark.parametrize(

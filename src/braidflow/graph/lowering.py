@@ -134,6 +134,10 @@ class _Lowering:
                 [self.places[each] for each in node.outputs],
             )
         )
+        for value in fresh if node.op.communication else ():
+            # Were gathered parameters all stored at the end, a rank would hold each of them twice.
+            if value in self.destined and self.may_write(home := self.place(self.destined[value]), value):
+                self.assign(value, self.copy(self.places[value], home))
         return None
 
     def framed(self, place: Place, frame: Frame) -> tuple[Place, Place]:
