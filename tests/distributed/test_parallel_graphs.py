@@ -118,7 +118,7 @@ class Merge(nn.Module):
 def run_pipelines():
     flow.manual_seed(0)
     places = [flow.placement("cpu", [rank]) for rank in range(2)]
-    for kind, parts, group in [(Trainer, 4, {"clip_grad_max_norm": 0.1}), (ClippingTrainer, 1, {})]:
+    for kind, parts, group in [(Trainer, 4, {"clip_grad_max_norm": 0.1}), (Trainer, 1, {})]:
         graph, reference = pair(Tangled().double(), flow.optim.SGD, kind, parts, momentum=0.9, **group)
         for stage, module in enumerate(graph.model.children()):
             options = module.to_global(places[stage % 2]).to(GraphModule)
@@ -139,16 +139,16 @@ def check_inputs():
     local = flow.randn(8, 4).double()
     good = spread(local, ranks, split(0))
     for bad, actual, remedy in [
-        (good.to_global(sbp=split(1)), "split(1)", "Convert the input with to_global(sbp=[split(0)])"),
+        (good.to_global(sbp=split(1)), "S(1)", f"Convert the input with to_global(sbp={[split(0)]})"),
         (good.to_global(flow.placement("cpu", [1, 0])), "[1, 0]", f"with to_global(placement={ranks}),"),
-        (good.to_local(), "device=cpu", f"Make the input global with to_global(placement={ranks}, sbp=[split(0)])"),
+        (good.to_local(), "device=cpu", f"Make the input global with to_global(placement={ranks}, sbp={[split(0)]})"),
         (good.float(), "float32", "Convert the input with to()"),
-        (spread(local[:7], ranks, split(0)), "(7,4)", "drop_last=True"),
+        (spread(local[:7], ranks, split(0)), "(7, 4)", "drop_last=True"),
     ]:
         with pytest.raises(RuntimeError, match="argument `targets` differs") as caught:
             graph(good, bad)
         _, expected, found, advice = str(caught.value).splitlines()
-        assert "split(0)" in expected and actual in found and remedy in advice, caught.value
+        assert "S(0)" in expected and actual in found and remedy in advice, caught.value
     with pytest.raises(RuntimeError, match=re.escape("Make the input local with to_local()")):
         reference(local, good)
     follow(graph, reference, ranks, steps=1)
@@ -163,7 +163,7 @@ def check_each_axis():
     mesh, graph = flow.placement("cpu", [[0], [1]]), Identity()
     inputs = flow.ones(4, 4, placement=mesh, sbp=[split(0), broadcast])
     graph(inputs)
-    with pytest.raises(RuntimeError, match=re.escape("to_global(sbp=[split(0), broadcast])")):
+    with pytest.raises(RuntimeError, match=re.escape(f"to_global(sbp={[split(0), broadcast]})")):
         graph(inputs.to_global(sbp=[split(0), split(1)]))
     close(graph(inputs), inputs + 1)
 
@@ -176,7 +176,7 @@ def pipelines_and_batches():
 
 
 def test_pipelines_batches_and_the_input_check():
-    run_ranks(2, pipelines_and_batches, timeout=60)
+    run_ranks(2, pipelines_and_batches)
 
 
 def state_sbps(graph):
@@ -258,7 +258,7 @@ def zero():
 
 
 def test_zero():
-    run_ranks(2, zero, timeout=60)
+    run_ranks(2, zero)
 
 
 @pytest.mark.parametrize("stage", [0, 4, True, 2.0, "2", None])

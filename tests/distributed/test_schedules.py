@@ -70,7 +70,9 @@ def most_alive(computation):
     changes = np.zeros(len(computation.nodes) + 1)
     for index, node in enumerate(computation.nodes):
         for value in set(node.outputs) - base.keys() - set(computation.updates.values()):
-            changes[[index, last.get(value, index) + 1]] += np.array([1, -1]) * value.meta.numel * value.meta.dtype.itemsize
+            changes[[index, last.get(value, index) + 1]] += (
+                np.array([1, -1]) * value.meta.numel * value.meta.dtype.itemsize
+            )
     return changes.cumsum().max()
 
 
@@ -111,7 +113,9 @@ def reductions(plan):
     return [
         index
         for index, node in enumerate(plan.logical.nodes)
-        if is_conversion(node) and node.inputs[0].meta.shape == (WIDTH, WIDTH) and partial_sum in node.inputs[0].meta.device.sbp
+        if is_conversion(node)
+        and node.inputs[0].meta.shape == (WIDTH, WIDTH)
+        and partial_sum in node.inputs[0].meta.device.sbp
     ]
 
 

@@ -96,7 +96,9 @@ def localize(computation: Computation, rank: int) -> Computation:
         for node in computation.nodes:
             first = len(nodes)
             localizer.add(node)
-            nodes[first:] = [each._replace(site=node.site, backward=node.backward, part=node.part) for each in nodes[first:]]
+            nodes[first:] = [
+                each._replace(site=node.site, backward=node.backward, part=node.part) for each in nodes[first:]
+            ]
         first = len(nodes)
         inputs = [localizer.value(each) or Value(_ABSENT) for each in computation.inputs]
         outputs = [own for each in computation.outputs if (own := localizer.value(each)) is not None]

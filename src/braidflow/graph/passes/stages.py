@@ -26,7 +26,8 @@ def split_into_stages(computation: Computation) -> Computation:
                 continue
             replacements.update(zip(node.outputs, map(tracer.value, results if type(results) is tuple else [results])))
             nodes += [
-                each._replace(site=node.site, backward=node.backward, region=node.region, part=node.part) for each in tracer.nodes
+                each._replace(site=node.site, backward=node.backward, region=node.region, part=node.part)
+                for each in tracer.nodes
             ]
             tracer.nodes.clear()
     return computation.rewritten(nodes, replacements)

@@ -19,7 +19,7 @@ def _conversion(expected: TensorMeta, actual: TensorMeta) -> str:
     if old.sbp is None:
         return "Make the input local with to_local()"
     arguments = [] if new.sbp and new.placement is old.placement else [f"placement={old.placement}"]
-    arguments += [] if new.sbp == old.sbp else [f"sbp=[{', '.join(map(str, old.sbp))}]"]
+    arguments += [] if new.sbp == old.sbp else [f"sbp={list(old.sbp)}"]
     return f"{'Convert the input' if new.sbp else 'Make the input global'} with to_global({', '.join(arguments)})"
 
 

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from braidflow.core.meta import Layout, number_meta
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.tracer import Tracer
 from braidflow.nn.graph import zero
@@ -18,7 +19,7 @@ from braidflow.optim.fused import FusedOptimizer, Update
 from braidflow.sharding.zero import scattered
 from braidflow.tensor import Tensor, engine
 from braidflow.tensor.grad_mode import no_grad
-from braidflow.tensor.state import state, traced_by
+from braidflow.tensor.state import traced_by
 
 Positions = tuple[int, ...]
 
@@ -34,7 +35,7 @@ class LossScale:
         """The factor and its inverse."""
         if not is_global:
             return (scale := self._scaler.scale_tensor()), scale.reciprocal()
-        self.inputs = self.inputs or [state.tracer.number(0.0).value for _ in range(2)]
+        self.inputs = self.inputs or [Value(Layout(number_meta(0.0))) for _ in range(2)]  # type: ignore[arg-type]
         return Tracer.number_of(self.inputs[0]), Tracer.number_of(self.inputs[1])
 
     def numbers(self) -> list[float]:
