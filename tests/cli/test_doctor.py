@@ -24,6 +24,7 @@ def test_the_report(tmp_path):
     for expected in (
         flow.__version__,
         "LLVM",
+        "through mpi4py",
         "products multiply pairs",
         "threads        3 ",
         "memory budget  2 GiB",

@@ -43,7 +43,7 @@ def test_launchers_number_the_ranks_and_divide_the_cores(tmp_path, launcher):
             assert b"only rank 0's own process" in child.stderr
             print(json.dumps(found))
     """
-    arguments = ["-n", "a b", "$HOME", "--hosts"]
+    arguments = ["-n", "a b", "$HOME", "--hosts", "--n"]
     result = run_job([*launcher, script(tmp_path, source), *arguments], BRAIDFLOW_NUM_THREADS="")
     threads = max(limits.usable_cores() // 2, 1)
     assert json.loads(result.stdout) == [[rank, rank, "2", threads, arguments] for rank in "01"]

@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def flag(name: str, **options: Any) -> None:
         parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
 
+    # A script's own option, such as --n, must not be taken for the start of one of these.
+    parser.allow_abbrev = False
     parser.add_argument("-n", type=_count, help="how many ranks in all")
     flag("hosts", default="", help="machines that ssh reaches, such as a,b or a:4,b:2")
     flag("nproc_per_node", type=_count, metavar="N", help="how many ranks on each machine; auto: one for each core")
