@@ -118,7 +118,7 @@ class Merge(nn.Module):
 def run_pipelines():
     flow.manual_seed(0)
     places = [flow.placement("cpu", [rank]) for rank in range(2)]
-    for kind, parts, group in [(Trainer, 4, {"clip_grad_max_norm": 0.1}), (Trainer, 1, {})]:
+    for kind, parts, group in [(Trainer, 4, {"clip_grad_max_norm": 0.1}), (ClippingTrainer, 1, {})]:
         graph, reference = pair(Tangled().double(), flow.optim.SGD, kind, parts, momentum=0.9, **group)
         for stage, module in enumerate(graph.model.children()):
             options = module.to_global(places[stage % 2]).to(GraphModule)

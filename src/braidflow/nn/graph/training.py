@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from braidflow.amp.grad_scaler import any_not_finite
 from braidflow.core.meta import Layout, number_meta
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.tracer import Tracer
 from braidflow.nn.graph import zero
-from braidflow.nn.graph.gradients import any_not_finite, clip
 from braidflow.nn.graph.setup import Setup
+from braidflow.nn.utils.clip_grad import get_total_norm, multiply_all
 from braidflow.ops.global_tensors import moved
 from braidflow.optim import Optimizer
 from braidflow.optim.fused import FusedOptimizer, Update
@@ -184,7 +185,7 @@ def append_tail(
                 tensors[at]._grad = moved(tracer.tensor(gradient), scattered(value.meta, tail.axis))
         flags = [any_not_finite([tensors[at].grad for at in own]) for own in tail.handed_out if tail.checks]
         for own, order in tail.clips:
-            clip([tensors[at].grad for at in own], number(), order)
+            _clip([tensors[at].grad for at in own], number(), order)
         for (own, constants), update in zip(tail.updates, updates):
             rows = [[tensors[at], *map(buffer, row[1:])] for at, row in zip(own, update.rows)]
             Update(rows, [number() for _ in update.numbers], constants).apply()
@@ -194,6 +195,11 @@ def append_tail(
     last = max((node.part for node in computation.nodes), default=0)
     nodes = [*computation.nodes, *(node._replace(backward=True, part=last) for node in tracer.nodes)]
     return Computation(inputs, nodes, outputs, {old: new for old, new in stored.items() if new is not old})
+
+
+def _clip(gradients: Sequence[Tensor], most: float, order: float) -> None:
+    """As `clip_grad_norm_`, which would compile the limit in."""
+    multiply_all(gradients, ((get_total_norm(gradients, order) + 1e-6).reciprocal() * most).clamp(max=1.0))
 
 
 def _step_with(optimizer: Optimizer, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
