@@ -53,7 +53,7 @@ def convolutions():
     def loss_of(model, rank):
         return model(data(rank, 2, 4, 5, 5)).square().mean()
 
-    wrapped, reference = pair(build, bucket_cap_mb=0.1)
+    wrapped, reference = pair(build, bucket_cap_mb_list=[0, 0.1])
     for step in range(3):
         wrapped.zero_grad()
         # A rank that exports its weight has it in another physical order than the others.
@@ -141,6 +141,13 @@ def buffers_and_groups():
     wrapped(data(RANK, 4, 3)).sum().backward()
     wrapped.eval()(data(RANK, 4, 3))
     close(model.running_mean, 0.9 + 0.1 * data(0, 4, 3).mean(0))
+
+    for option, first in [("forward_sync_buffers", 0), ("broadcast_buffers", RANK)]:
+        model.running_mean.fill_(RANK)
+        wrapped = DistributedDataParallel(model, **{option: False})
+        model.running_mean += RANK
+        wrapped(data(RANK, 4, 3))
+        assert model.running_mean.tolist() == [first + RANK] * 3
 
     group = distributed.new_group([1, 2])
     if RANK:

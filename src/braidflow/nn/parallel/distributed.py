@@ -25,8 +25,9 @@ __all__ = ["DistributedDataParallel"]
 class DistributedDataParallel(Module):
     """Each rank trains its own copy of `module` on its own data, and `backward` averages the gradients.
 
-    `gradient_as_bucket_view` and `skip_all_reduce_unused_params` change nothing: gradients are averaged in place, and
-    those that no rank used are never sent. The last three arguments are OneFlow's.
+    `gradient_as_bucket_view`, `batched_grad_copy` and `skip_all_reduce_unused_params` change nothing: gradients are
+    averaged in place, and those that no rank used are never sent. The last three arguments are OneFlow's, and of them
+    `bucket_size` and `use_bucket` are hints that are not taken.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class DistributedDataParallel(Module):
         device_ids: Any = None,
         output_device: Any = None,
         dim: int = 0,
-        broadcast_buffers: bool = True,
+        broadcast_buffers: bool | None = None,
         init_sync: bool = True,
         process_group: Any = None,
         bucket_cap_mb: float | None = None,
@@ -48,6 +49,9 @@ class DistributedDataParallel(Module):
         mixed_precision: Any = None,
         device_mesh: Any = None,
         skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: list[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
         *,
         broadcast_parameters: bool = True,
         bucket_size: int = 10,
@@ -71,20 +75,22 @@ class DistributedDataParallel(Module):
             raise ValueError(f"{NAME}: rank {world.rank()} is not in the process_group")
         self.module, self.process_group, self.dim = module, group, dim
         self.device_ids = self.output_device = None
-        self.broadcast_buffers, self.static_graph = broadcast_buffers, static_graph
-        self.find_unused_parameters = find_unused_parameters
-        self.bucket_bytes_cap = int((25 if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
+        # Only the older of the two options also leaves the buffers out at the start.
+        shares_buffers = forward_sync_buffers is not None or broadcast_buffers is None or broadcast_buffers
+        self.broadcast_buffers = shares_buffers if forward_sync_buffers is None else forward_sync_buffers
+        self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
+        self._limits = [each * 2**20 for each in bucket_cap_mb_list or [25 if bucket_cap_mb is None else bucket_cap_mb]]
         self.require_backward_grad_sync = self.require_forward_param_sync = True
-        self._label = self._compare_replicas()
+        self._label = self._compare_replicas(shares_buffers)
         self._reducer = self._new_reducer()
         if init_sync and broadcast_parameters:
             self._broadcast("parameters", list(module.parameters()))
-        if init_sync and broadcast_buffers:
+        if init_sync and shares_buffers:
             self._broadcast("buffers", list(module.buffers()))
 
-    def _compare_replicas(self) -> str:
+    def _compare_replicas(self, shares_buffers: bool) -> str:
         """Returns a name for this model that all ranks share, and that tells it from other models of the job."""
-        buffers = self.module.named_buffers() if self.broadcast_buffers else ()
+        buffers = self.module.named_buffers() if shares_buffers else ()
         tensors = [*self.module.named_parameters(), *buffers]
         own = [f"{name} ({each._layout.meta}{', frozen' * (not each.requires_grad)})" for name, each in tensors]
         ranks = self.process_group.ranks
@@ -110,7 +116,7 @@ class DistributedDataParallel(Module):
     def _new_reducer(self) -> Reducer:
         parameters: dict[str, Tensor] = dict(self.module.named_parameters())
         allows_unused = self.find_unused_parameters or self.static_graph
-        return Reducer(parameters, self.process_group, self._label, self.bucket_bytes_cap, allows_unused)
+        return Reducer(parameters, self.process_group, self._label, self._limits, allows_unused)
 
     def _broadcast(self, what: str, tensors: list[Any]) -> None:
         if tensors and self.process_group.size() > 1:

@@ -19,10 +19,12 @@ class Reducer:
     """Parameters go by their positions. Buckets are sent in their order, which is the same on every rank."""
 
     def __init__(
-        self, parameters: dict[str, Tensor], group: ProcessGroup, label: str, bucket_bytes: float, allows_unused: bool
+        self, parameters: dict[str, Tensor], group: ProcessGroup, label: str, limits: list[float], allows_unused: bool
     ) -> None:
         self.names, self.parameters = list(parameters), list(parameters.values())
-        self.group, self.label, self.bucket_bytes, self.allows_unused = group, label, bucket_bytes, allows_unused
+        self.group, self.label, self.allows_unused = group, label, allows_unused
+        # The bytes at which each bucket is full. The last holds for all further ones.
+        self.limits = limits
         # Whether the next backward pass averages.
         self.is_armed = False
         # Those that have got a gradient since the last averaging, and in the running pass.
@@ -50,7 +52,7 @@ class Reducer:
         buckets: list[list[int]] = []
         size = 0
         for index in order:
-            if not buckets or size >= self.bucket_bytes:
+            if not buckets or size >= self.limits[: len(buckets)][-1]:
                 buckets.append([])
                 size = 0
             buckets[-1].append(index)
