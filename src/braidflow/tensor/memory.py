@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Callable
@@ -102,15 +103,23 @@ def array_view(tensor: Tensor, write: bool = False) -> np.ndarray:
     if layout.meta.device is not CPU and not write:
         return shards.whole_array(tensor)
     storage.wait(write)
-    return _array(storage, layout, offset)
+    return _array(storage, layout, offset, storage.bytes)
 
 
 def later_array(tensor: Tensor) -> Callable[[], np.ndarray]:
     """For a host instruction that lists the tensor's storage: it gives the memory that the tensor has now."""
-    return functools.partial(_array, tensor._storage, tensor._layout, tensor._offset)
+    storage = tensor._storage
+
+    def memory() -> Any:
+        # `bytes()` would count as sharing, and ops that are queued meanwhile would wait for the whole queue.
+        block: Any = (ctypes.c_char * storage.nbytes).from_address(storage.address)
+        block.owner = storage
+        return block
+
+    return functools.partial(_array, storage, tensor._layout, tensor._offset, memory)
 
 
-def _array(storage: Storage, layout: Layout, offset: int) -> np.ndarray:
+def _array(storage: Storage, layout: Layout, offset: int, memory: Callable[[], Any]) -> np.ndarray:
     element = layout.meta.dtype
     if layout.span == 0:
         return np.empty(layout.meta.shape, element.numpy)
@@ -118,7 +127,7 @@ def _array(storage: Storage, layout: Layout, offset: int) -> np.ndarray:
     if offset < 0 or (offset + layout.span) * element.itemsize > storage.nbytes:
         raise RuntimeError(f"a tensor with {layout} reaches outside its storage of {storage.nbytes} bytes")
     strides = [stride * element.itemsize for stride in layout.physical]
-    return np.ndarray(layout.meta.shape, element.numpy, storage.bytes(), offset * element.itemsize, strides)
+    return np.ndarray(layout.meta.shape, element.numpy, memory(), offset * element.itemsize, strides)
 
 
 def from_array(array: np.ndarray, layout: Layout | None = None, op: str = "tensor") -> Tensor:
