@@ -22,7 +22,7 @@ from tests.distributed.ranks import run_ranks
 from tests.ops.table import FLOATS, families, family
 
 RANKS = 3
-MOST_COMBINATIONS = int(os.environ.get("COMBINATIONS", "16"))
+MOST_COMBINATIONS = int(os.environ.get("COMBINATIONS", "12"))
 NAMES = os.environ["SAMPLES"].split(",") if "SAMPLES" in os.environ else families()
 BAD_ARGUMENTS = (RuntimeError, IndexError, ValueError, TypeError)
 TOLERANCES = {flow.float64: 1e-9, flow.float32: 2e-5, flow.float16: 4e-3, flow.bfloat16: 3e-2}

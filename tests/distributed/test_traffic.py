@@ -84,7 +84,7 @@ def twins(make, element=flow.float64):
 
 def data_parallel_gpt(compiled):
     model, twin = twins(GPT)
-    found = compare(model, twin, flow.randint(CHARACTERS, (2, 3, CONTEXT)), split(0), compiled)
+    found = compare(model, twin, flow.randint(CHARACTERS, (2, 2, CONTEXT)), split(0), compiled)
     sizes = sorted(np.prod(shape) for shape in all_reduces(found))
     # The loss travels with its divisor.
     assert sizes == sorted([2, *(each.numel() for each in twin.parameters())]), found
@@ -113,7 +113,7 @@ class CNN(nn.Module):
 
 
 def images(element):
-    return flow.randn(3, 3, 8, 8, dtype=element), flow.randint(5, (3,))
+    return flow.randn(2, 3, 8, 8, dtype=element), flow.randint(5, (2,))
 
 
 def data_parallel_cnn(compiled):
@@ -132,14 +132,18 @@ def tensor_parallel_cnn(compiled):
             cut = own.detach().to_global(sbp=split(0))
             setattr(layer, name, nn.Parameter(cut) if own.requires_grad else cut)
     model.second.weight = nn.Parameter(model.second.weight.detach().to_global(sbp=split(1)))
-    assert all_reduces(compare(model, twin, images(flow.float64), broadcast, compiled)) == [(3, 6, 2, 2)]
+    assert all_reduces(compare(model, twin, images(flow.float64), broadcast, compiled)) == [(2, 6, 2, 2)]
 
 
-def steps():
-    for case in (data_parallel_gpt, tensor_parallel_gpt, data_parallel_cnn, tensor_parallel_cnn):
+def steps(*names):
+    for name in names:
         for compiled in (False, True):
-            case(compiled)
+            globals()[name](compiled)
 
 
-def test_steps_make_only_the_necessary_all_reduces():
-    run_ranks(2, steps)
+def test_data_parallel_steps_with_an_empty_shard():
+    run_ranks(3, steps, "data_parallel_gpt", "data_parallel_cnn")
+
+
+def test_tensor_parallel_steps():
+    run_ranks(2, steps, "tensor_parallel_gpt", "tensor_parallel_cnn")

@@ -10,6 +10,7 @@ import numpy as np
 
 from braidflow.core import dtypes, shapes, strides
 from braidflow.core.interpolation import cubic_far, cubic_near
+from braidflow.ops.padding import pad
 from braidflow.ops.registration import functional
 from braidflow.tensor import Tensor
 from braidflow.tensor.autocast import full_precision, lower_precision
@@ -70,8 +71,7 @@ def grid_sample(
     working, plane = dtypes.arithmetic_type(input.dtype), math.prod(sizes)
     points = grid.to(working).flatten(1, -2).unsqueeze(1).unbind(-1)
     # Taps outside the input read one more element, a zero: a weight of zero would let an infinity through as NaN.
-    source = input.new_zeros((batch, channels, plane + 1), dtype=working)
-    source.narrow(2, 0, plane).copy_(input.flatten(2))
+    source = pad(input.flatten(2).to(working), (0, 1))
     dimensions = [
         [
             ((whole.long() * stride).masked_fill(~((whole >= 0) & (whole < size)), plane), weight)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from braidflow.core import dtypes, strides
 from braidflow.core.addressing import Addressing
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.core.op import REGISTRY, Op
-from braidflow.core.shapes import Shape, replaced
+from braidflow.core.shapes import MOST_DIMENSIONS, Shape
 from braidflow.ops.copying import check_representable
 from braidflow.ops.labels import is_split, letters
 from braidflow.ops.spreading import along
@@ -78,28 +80,32 @@ def _terms(input: TensorMeta, indices: Sequence[TensorMeta], addressing: Address
 
 
 def _with_rows(term: str, addressing: Addressing) -> str:
-    """Labels the indexed dimension, if there is just one."""
-    (dim, *others) = addressing.dims
-    return term if others else f"{term[:dim]}R{term[dim + 1 :]}"
+    """Labels the indexed dimensions too."""
+    return "".join(
+        letters(1, MOST_DIMENSIONS + dim) if dim in addressing.dims else label for dim, label in enumerate(term)
+    )
 
 
 def read_labels(input: TensorMeta, *arguments: Any) -> str:
-    """The indices can be cut anywhere. Ranks that share the indexed dimension each give what they have of it."""
+    """The indices can be cut anywhere. Ranks that share an indexed dimension each give what they have of it."""
     (own, *terms), result = _terms(input, arguments[:-1], arguments[-1])
     return f"{','.join([_with_rows(own, arguments[-1]), *terms])}->{result}"
 
 
-def _own_places(piece: Piece, input: Tensor, index: Tensor, addressing: Addressing) -> tuple[Tensor, Tensor]:
-    """Where the index leads in this rank's piece, and a mask of the selection where it leads elsewhere."""
+def _own_places(piece: Piece, indices: Sequence[Tensor], addressing: Addressing) -> tuple[list[Tensor], Tensor]:
+    """Where the indices lead in this rank's piece, and a mask of the selection where they lead elsewhere."""
     whole: Any = piece.inputs[0]
-    (dim,) = addressing.dims
-    size, (start, stop) = whole.shape[dim], piece.box(whole)[dim]
-    # Reading zeros checks the index against the whole size, on every rank.
-    zeros = index.new_zeros((), dtype=dtypes.int64).expand(size)
-    index = index.long() + read(zeros, [index], addressing._replace(dims=(0,), position=0))
-    places = (index % size if addressing.wraps and size else index) - start
-    absent = (places < 0) | (places >= stop - start)
-    return places.masked_fill(absent, 0), absent.reshape(addressing.aligned(index.shape, input.ndim, 1))
+    places, masks = [], []
+    for dim, index in zip(addressing.dims, indices):
+        size, (start, stop) = whole.shape[dim], piece.box(whole)[dim]
+        # Reading zeros checks the index against the whole size, on every rank.
+        zeros = index.new_zeros((), dtype=dtypes.int64).expand(*[1] * dim, size)
+        index = index.long() + read(zeros, [index], addressing._replace(dims=(dim,), position=0)).reshape(index.shape)
+        own = (index % size if addressing.wraps and size else index) - start
+        outside = (own < 0) | (own >= stop - start)
+        places.append(own.masked_fill(outside, 0))
+        masks.append(outside.reshape(addressing.aligned(index.shape, whole.ndim, 1)))
+    return places, functools.reduce(operator.or_, masks)
 
 
 def _shares_rows(piece: Piece, addressing: Addressing) -> bool:
@@ -112,10 +118,10 @@ def read_piece(op: Op, piece: Piece, input: Tensor, *arguments: Any) -> Tensor:
     addressing = attributes[0]
     if not _shares_rows(piece, addressing):
         return execute(op, (input, *indices), attributes)
-    places, absent = _own_places(piece, input, indices[0], addressing)
-    if not input.shape[addressing.dims[0]]:
-        input = input.new_zeros(replaced(input.shape, addressing.dims[0], 1))
-    return execute(op, (input, places), attributes).masked_fill(absent, nothing(input.dtype))
+    places, absent = _own_places(piece, indices, addressing)
+    if not input.numel():
+        input = input.new_zeros([1 if dim in addressing.dims else size for dim, size in enumerate(input.shape)])
+    return execute(op, (input, *places), attributes).masked_fill(absent, nothing(input.dtype))
 
 
 def _read_gradient(
@@ -193,8 +199,8 @@ def _write_labels(input: TensorMeta, values: TensorMeta, *arguments: Any) -> str
 def _put_piece(piece: Piece, input: Tensor, values: Any, *arguments: Any) -> Tensor:
     *indices, addressing, action = arguments
     if _shares_rows(piece, addressing):
-        places, absent = _own_places(piece, input, indices[0], addressing)
-        values, indices = values.where(~absent, values.new_full((), nothing(values.dtype))), [places]
+        indices, absent = _own_places(piece, indices, addressing)
+        values = values.where(~absent, values.new_full((), nothing(values.dtype)))
     return execute(INDEX_PUT, (input, values, *indices), (addressing, action))
 
 
