@@ -251,9 +251,23 @@ def zero_with_other_features(ranks):
     assert [each.state_dict()["grad_scaler.0"]["scale"] for each in graphs] == [2.0**12] * 2
 
 
+def zero_frees_whole_gradients(ranks):
+    """Half the gradients and half the new weights fit, but not all the whole gradients beside their halves."""
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(32)))
+    graph, _ = pair(model, flow.optim.SGD, zero=2)
+    inputs = spread(flow.randn(2, 64), ranks, split(0))
+    graph(inputs, inputs)
+    flow.synchronize()
+    flow.memory.reset_peak()
+    before = flow.memory.allocated()
+    graph(inputs, inputs)
+    flow.synchronize()
+    assert flow.memory.peak() - before < 1.25 * 32 * 64 * 64 * 4
+
+
 def zero():
     flow.manual_seed(0)
-    for check in (zero_stages, zero_reshards, zero_with_other_features):
+    for check in (zero_stages, zero_reshards, zero_with_other_features, zero_frees_whole_gradients):
         check(flow.placement.all("cpu"))
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from braidflow._native import Kind, submitted, wait_until
+from braidflow._native import Kind
 from braidflow.backends.cpu.program import native_input
 from braidflow.graph.ir import Computation, Value
 from braidflow.graph.linking import link
 from braidflow.graph.lowering import Task, lower
 from braidflow.graph.placement import Buffer, Place
 from braidflow.ops.copying import COPY
-from braidflow.runtime import debugging
+from braidflow.runtime import debugging, host
 from braidflow.tensor import Tensor
 from braidflow.tensor.execution import execute
 
@@ -151,9 +151,9 @@ class Plan:
             for slot in frees:
                 table[slot] = None
             if communicates:
-                queued.append(submitted())
+                queued.append(host.mark())
                 if len(queued) > _COLLECTIVES_AHEAD:
-                    wait_until(queued.pop(0))
+                    queued.pop(0).wait(False)
         return [table[slot] for slot in self._outputs]
 
     def _for_watch(self) -> Plan:

@@ -84,6 +84,13 @@ def submit(
         _native.wait_for_rest()
 
 
+def mark() -> Storage:
+    """Waiting for it waits for the host work queued so far, and raises none of that work's errors."""
+    storage = Storage.allocate(1, "mark", None)
+    submit("mark", lambda: None, created=[storage])
+    return storage
+
+
 def _refuse_inherited() -> None:
     raise RuntimeError("this was queued before the fork, and runs only in the parent")
 
