@@ -13,7 +13,7 @@ import torch
 import braidflow as flow
 from braidflow.backends.cpu.product import kernels
 from braidflow.backends.cpu.product.epilogue import Epilogue, Form
-from braidflow.backends.cpu.product.tile import choose_tile
+from braidflow.backends.cpu.product.tile import UNROLLED, choose_tile
 from braidflow.backends.cpu.program import Program
 from braidflow.kernel.formula import Formula
 from braidflow.kernel.targets.processor import Target, cross_compiling, host_target
@@ -129,8 +129,8 @@ def test_the_inner_loops_for_zen_are_only_loads_and_dot_products():
     for kernel in (forward, weight_gradient):
         loops = re.findall(r"^(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1$", kernel.assembly(), re.MULTILINE)
         body = max((body for _, body in loops), key=lambda body: body.count("vdpbf16ps"))
-        assert body.count("vdpbf16ps") == tile.rows * tile.vectors
-        assert body.count("\tv") == tile.rows * tile.vectors + tile.rows + tile.vectors
+        assert body.count("vdpbf16ps") == UNROLLED * tile.rows * tile.vectors
+        assert body.count("\tv") == UNROLLED * (tile.rows * tile.vectors + tile.rows + tile.vectors)
         assert "%rsp" not in body
 
 
