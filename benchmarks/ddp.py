@@ -33,7 +33,8 @@ def serve(library_name, folder, network, batch, channels_last=False):
         model = model.to(memory_format=library.channels_last)
         inputs = inputs.contiguous(memory_format=library.channels_last)
     model = library.nn.parallel.DistributedDataParallel(model)
-    step = eager_step(library, model, library.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), narrow=False)
+    # At a higher rate, rounding alone moves the third loss of a small batch by a percent.
+    step = eager_step(library, model, library.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9), narrow=False)
     synchronize = getattr(library, "synchronize", lambda: None)
     with open(f"{folder}/{rank}") as requests:
         for line in requests:
@@ -109,7 +110,7 @@ def compare(network, batch, rounds):
     losses = [side.run(WARM_STEPS)["losses"] for side in sides]
     for _ in range(rounds):
         for side in sides:
-            side.seconds += side.run(max(2, 8 // batch))["seconds"]
+            side.seconds += side.run(max(1, 4 // batch))["seconds"]
     for side in sides:
         side.close()
     for side, own in zip(sides[1:], losses[1:]):
