@@ -108,3 +108,18 @@ def test_a_single_process_never_imports_mpi():
         print((x @ x).sum().item() != 0, flow.ones(2).to_global(x.placement, x.sbp).tolist(), "mpi4py" in sys.modules)
     """)
     assert result.stdout == "True [1.0, 1.0] False\n", result.stderr
+
+
+def test_grad_sbp_chooses_the_distribution_of_the_gradient(make):
+    leaf = make((4, 4), B).requires_grad_()
+    source = leaf * 2
+    for grad_sbp, expected in ((None, B), (S(1), S(1))):
+        result = source.to_global(sbp=S(0), grad_sbp=grad_sbp)
+        seen = []
+        result.grad_fn.register_hook(lambda grads, _, seen=seen: seen.append(grads[0].sbp))
+        result.sum().backward(retain_graph=True)
+        assert seen == [(expected,)]
+
+
+def test_every_rank_in_one_placement():
+    assert flow.env.all_device_placement("cpu") is flow.placement.all("cpu") is flow.placement("cpu", [0])
