@@ -154,6 +154,10 @@ ip link add wire type veth peer name wire netns $SECOND
 up='ip link set lo up; ip address add 192.0.2.$0/24 dev wire; ip link set wire up'
 sh -ec "$up" 1
 nsenter -t $SECOND --net sh -ec "$up" 2
+# The kernel takes up to a second to mark a link as running, and until then MPI passes it over.
+running='until ip link show wire | grep -q "state UP"; do sleep 0.05; done'
+sh -c "$running"
+nsenter -t $SECOND --net sh -c "$running"
 "$@"
 cat /sys/class/net/wire/statistics/[rt]x_bytes
 """
