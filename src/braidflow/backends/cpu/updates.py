@@ -25,17 +25,19 @@ def _update(
     width: int,
     number_count: int,
 ) -> None:
-    """A row of the table is (its first task, its element count, *its tensors' addresses)."""
+    """A row of the table is (its first chunk, its element count, *its tensors' addresses)."""
     numbers = [builder.real(f"number{index}").cast(element) for index in range(number_count)]
     table, owners = builder.table("rows"), builder.table("owners")
-    row = table + owners[builder.task] * (width + 2)
-    start = (builder.task - row[0]) * _TASK_ELEMENTS
-    tensors = [builder.pointer_at(row[2 + index], element) for index in range(width)]
-    for position, mask in builder.vectors(start, minimum(start + _TASK_ELEMENTS, row[1]), builder.lanes):
-        values = [(tensor + position).load(builder.lanes, mask) for tensor in tensors]
-        results = rule(*values, *(number.splat(builder.lanes) for number in numbers), *constants)
-        for tensor, result in zip([tensors[0], *tensors[2:]], results, strict=True):
-            (tensor + position).store(result, mask)
+    batch = builder.integer("chunks_per_task")
+    for chunk in builder.range(builder.task * batch, (builder.task + 1) * batch):
+        row = table + owners[chunk] * (width + 2)
+        start = (chunk - row[0]) * _TASK_ELEMENTS
+        tensors = [builder.pointer_at(row[2 + index], element) for index in range(width)]
+        for position, mask in builder.vectors(start, minimum(start + _TASK_ELEMENTS, row[1]), builder.lanes):
+            values = [(tensor + position).load(builder.lanes, mask) for tensor in tensors]
+            results = rule(*values, *(number.splat(builder.lanes) for number in numbers), *constants)
+            for tensor, result in zip([tensors[0], *tensors[2:]], results, strict=True):
+                (tensor + position).store(result, mask)
 
 
 @schedule("fused_update")
@@ -58,8 +60,11 @@ def _fused_update(program: Program, *arguments: Any) -> None:
         for index, row in enumerate(rows):
             table += [len(owners), row[0].numel, *row]
             owners += [index] * ceil_divide(row[0].numel, _TASK_ELEMENTS)
-        program.operations += sum(row[0].numel for row in rows)
+        total = sum(row[0].numel for row in rows)
+        program.operations += total
+        # Waking the pool for a small model costs more than its whole update, and moves its weights between caches.
+        batch = len(owners) if 0 < total <= _TASK_ELEMENTS else 1
         update = _update(rule, constants, element, width, len(numbers))
-        program.launch(update, len(owners), rows=table, owners=owners, **numbers)
+        program.launch(update, len(owners) // batch, rows=table, owners=owners, chunks_per_task=batch, **numbers)
     for original, flat_copy in copied_back:
         copy(program, original, flat_copy)

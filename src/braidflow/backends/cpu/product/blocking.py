@@ -59,7 +59,9 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
         most_rows = _ROWS_PER_PACKING
     else:
         most_rows = _TASK_PRODUCTS * tile.step // (column_block * taps * (run or 1))
-        most_rows = min(most_rows, max(rows * ceil_divide(columns, column_block) // wanted, tile.rows))
+        # Rounded down to whole tiles, a product that wants one task would get two, and wake the pool.
+        share = round_up(rows * ceil_divide(columns, column_block) // wanted, tile.rows)
+        most_rows = min(most_rows, max(share, tile.rows))
     return Blocking(_even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
 
 
