@@ -6,23 +6,13 @@ import pytest
 
 import braidflow as flow
 from braidflow import odb
+from tests.odb.support import running_again  # noqa: F401
 from tests.runtime.support import LARGE, output_of
 from tests.support import run_program
 
 
 def line():
     return inspect.currentframe().f_back.f_lineno
-
-
-@pytest.fixture(autouse=True)
-def running_again():
-    flow.synchronize()
-    yield
-    odb.clear_breakpoints()
-    odb.stop_on_nan(False)
-    odb.restart_vm_scheduler()
-    odb.restart_vm_worker()
-    flow.synchronize()
 
 
 @pytest.fixture(params=["scheduler", "worker"])

@@ -71,8 +71,7 @@ class MetaPlan(GlobalPlan):
 
 
 def is_on_meta(name: str, logical: Computation) -> bool:
-    values = (*logical.inputs, *logical.outputs, *(each for node in logical.nodes for each in node.outputs))
-    kinds = {each.meta.device.type for each in values if each.meta.device.sbp is not None}
+    kinds = logical.placement_types
     if len(kinds) > 1:
         raise RuntimeError(
             f"{name}: a graph cannot mix placements of type 'cpu' and 'meta'; give the meta tensors memory with "

@@ -85,9 +85,13 @@ class Computation(NamedTuple):
         return [*self.outputs, *self.updates.values()]
 
     @property
-    def is_global(self) -> bool:
+    def placement_types(self) -> set[str]:
         values = (*self.inputs, *self.outputs, *(each for node in self.nodes for each in node.outputs))
-        return any(each.meta.device.sbp is not None for each in values)
+        return {each.meta.device.type for each in values if each.meta.device.sbp is not None}
+
+    @property
+    def is_global(self) -> bool:
+        return bool(self.placement_types)
 
     def rewritten(self, nodes: Sequence[Node], replacements: Mapping[Value, Value]) -> Computation:
         """With these nodes, and the replacements made among the results."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from braidflow.core import strides
 from braidflow.core.meta import Layout, TensorMeta
-from braidflow.core.sbp import partial_sum
 
 # A start and a stop for each dimension.
 Box = tuple[tuple[int, int], ...]
@@ -52,9 +51,3 @@ def local_layout(layout: Layout, rank: int) -> Layout | None:
     if layout.contiguous:
         return Layout(TensorMeta(shape, layout.meta.dtype))
     return Layout(TensorMeta(shape, layout.meta.dtype), strides.dense(shape, strides.order_of(layout.strides)))
-
-
-def is_first_addend(meta: TensorMeta, rank: int) -> bool:
-    """Whether this rank is first along every partial axis, and so holds what is not a sum yet."""
-    where: Any = meta.device
-    return not any(at for each, at in zip(where.sbp, where.placement.coordinates(rank)) if each is partial_sum)

@@ -10,16 +10,7 @@ import braidflow as flow
 from braidflow import nn, odb
 from braidflow.runtime.sites import PACKAGE
 from tests.graph.support import Trainer, Wrapped, batches, both_compilers, compiled, small_model
-
-
-@pytest.fixture(autouse=True)
-def running_vm():
-    yield
-    odb.clear_breakpoints()
-    odb.stop_on_nan(False)
-    odb.restart_vm_scheduler()
-    odb.restart_vm_worker()
-    flow.synchronize()
+from tests.odb.support import running_again  # noqa: F401
 
 
 def trainer():
