@@ -81,7 +81,7 @@ def agree(ours, theirs, is_random):
         return False
     if is_random:
         return abs(ours.mean() - theirs.mean()) <= 8 * theirs.std() / theirs.size**0.5
-    return np.allclose(ours, theirs, rtol=1e-3, atol=1e-4 * np.abs(theirs).max())
+    return np.allclose(ours, theirs, rtol=1e-3, atol=1e-4 * np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
 
 
 def turn(call, wait, seconds):

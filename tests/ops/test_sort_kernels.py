@@ -22,7 +22,9 @@ def test_long_lines_sort_stably(dtype, descending):
             np.testing.assert_array_equal(own.numpy(), theirs[:, : own.shape[1]].numpy())
 
 
-def test_randperm_orders_keys_that_differ_only_in_low_bits():
+@pytest.mark.parametrize("count", [1000, 600_000])
+@pytest.mark.parametrize("shift", [40, 54])
+def test_randperm_orders_keys_that_differ_only_in_low_bits(count, shift):
     random = np.random.default_rng(0)
-    keys = (random.integers(0, 300, 1000) << 40) + random.permutation(1000)
+    keys = (random.integers(0, 300, count) << shift) + random.permutation(count)
     np.testing.assert_array_equal(apply(RANDPERM, (flow.tensor(keys),), (flow.int64,)).numpy(), np.argsort(keys))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -63,7 +64,11 @@ def normalize_dim(op: str, dim: int, rank: int) -> int:
 
 def normalize_dims(op: str, dims: int | Iterable[int] | None, rank: int) -> Shape:
     """The sorted dimensions that a reduction covers; None and () mean all."""
-    given = () if dims is None else integers(dims)
+    return _sorted_dims(op, () if dims is None else (dims,) if type(dims) is int else integers(dims), rank)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sorted_dims(op: str, given: Shape, rank: int) -> Shape:
     if not given:
         return tuple(range(rank))
     result = sorted(normalize_dim(op, dim, rank) for dim in given)

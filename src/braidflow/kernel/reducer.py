@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from braidflow.core.dtypes import dtype
+from braidflow.core.dtypes import dtype, float64, int64
 from braidflow.kernel.values import Value
 
 State = Sequence[Value]
@@ -29,3 +29,11 @@ class Reducer:
 
 def add_states(first: State, second: State) -> State:
     return [one + other for one, other in zip(first, second)]
+
+
+def wide_zero(element: dtype) -> list[tuple[dtype, int]]:
+    """Sums run in 64 bits, which keeps them accurate on long inputs."""
+    return [(float64 if element.is_floating_point else int64, 0)]
+
+
+MEAN_REDUCER = Reducer(wide_zero, add_states, finish=lambda state, count: [state[0] / count])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -86,7 +87,12 @@ def layout_like(
     place = _place_like(input._layout.meta.device, device)
     if memory_format is None or memory_format is MemoryFormat.preserve_format:
         return preserved_layout(input._layout, element, place)
-    return Layout(TensorMeta(input.shape, element, place), strides.for_format(input.shape, memory_format))
+    return _formatted_layout(input.shape, element, place, memory_format)
+
+
+@functools.lru_cache(maxsize=1024)
+def _formatted_layout(shape: tuple[int, ...], element: dtypes.dtype, place: Any, memory_format: MemoryFormat) -> Layout:
+    return Layout(TensorMeta(shape, element, place), strides.for_format(shape, memory_format))
 
 
 @public
@@ -207,7 +213,7 @@ def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tens
 
 def check_representable(name: str, value: Any, dtype: dtypes.dtype) -> None:
     """Refuses a fill value that the dtype cannot hold. As in PyTorch, unsigned types take negative integers."""
-    if dtype is dtypes.bool or meta_of(value).dtype is dtypes.bool:
+    if (type(value) is int and 0 <= value <= 1) or dtype is dtypes.bool or meta_of(value).dtype is dtypes.bool:
         return
     if dtype.is_complex or meta_of(value).dtype.is_complex:
         fits = dtype.is_complex or not value.imag
@@ -226,10 +232,10 @@ def fill_(self: Tensor, value: Tensor | float) -> Tensor:
         check_representable("fill_", value, self.dtype)
     elif value.ndim:
         raise RuntimeError(f"fill_ only supports 0-dimension value tensor but got shape {list(value.shape)}")
-    target = self
+    target, steps = self, self._layout.strides
     # Writing one value many times to one place is harmless, so a fill accepts expanded tensors.
-    for dim, (size, stride) in enumerate(zip(self.shape, self._layout.strides)):
-        if stride == 0 and size > 1:
+    for dim, size in enumerate(self.shape) if 0 in steps else ():
+        if steps[dim] == 0 and size > 1:
             target = target.narrow(dim, 0, 1)
     copy_(target, value)
     return self

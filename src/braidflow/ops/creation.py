@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from braidflow.core import devices, dtypes, shapes, strides
 from braidflow.core.meta import Layout, contiguous_layout, result_type
 from braidflow.core.placement import check_dims
+from braidflow.core.shapes import Shape
 from braidflow.core.strides import memory_format as MemoryFormat
 from braidflow.ops import namespace
 from braidflow.ops.copying import COPY, check_representable, layout_like
@@ -24,12 +26,17 @@ _FILLS = {name: dataclasses.replace(COPY, name=name) for name in ("zeros", "ones
 def new_layout(size: Any, dtype: Any, device: Any, memory_format: MemoryFormat | None = None) -> Layout:
     """The layout that a factory's arguments describe."""
     shape = shapes.integers(size)
+    element = dtypes.get_default_dtype() if dtype is None else dtypes.checked(dtype)
+    return _checked_layout(shape, element, devices.resolve(device, devices.defaults.stack[-1]), memory_format)
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_layout(shape: Shape, element: dtypes.dtype, place: Any, memory_format: MemoryFormat | None) -> Layout:
     if any(abs(each) >= 2**63 for each in shape):
         raise TypeError(f"the sizes {list(shape)} do not fit in 64 bits")
-    element = dtypes.get_default_dtype() if dtype is None else dtypes.checked(dtype)
-    layout = contiguous_layout(shape, element, devices.resolve(device, devices.defaults.stack[-1]))
-    if layout.meta.device.sbp is not None:
-        check_dims("a new tensor", layout.meta.device, len(shape))  # type: ignore[arg-type]
+    layout = contiguous_layout(shape, element, place)
+    if place.sbp is not None:
+        check_dims("a new tensor", place, len(shape))
     return layout if memory_format is None else Layout(layout.meta, strides.for_format(shape, memory_format))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -12,12 +13,13 @@ import numpy as np
 from braidflow.core import dtypes, shapes
 from braidflow.core.meta import TensorMeta, contiguous_layout, preserved_layout
 from braidflow.core.op import Op
-from braidflow.core.shapes import normalize_dim, replaced
+from braidflow.core.shapes import Shape, normalize_dim, replaced
 from braidflow.core.strides import memory_format
 from braidflow.ops.joining import cat
 from braidflow.ops.labels import reduction_labels
 from braidflow.ops.registration import method, public
 from braidflow.ops.selection import INDEX_TYPES
+from braidflow.ops.views import SPLIT
 from braidflow.tensor import Tensor, apply, memory
 
 FLIP: Op = Op(
@@ -75,7 +77,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     for shift, dim in zip(shifts, dims):
         size = input.size(dim)
         moved = shift % size if size else 0
-        input = cat(input.split([size - moved, moved], dim)[::-1], dim)
+        input = cat(apply(SPLIT, (input,), (normalize_dim("roll", dim, input.ndim), (size - moved, moved)))[::-1], dim)
     return input
 
 
@@ -119,14 +121,19 @@ def narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 @method
 def repeat(self: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
-    counts = shapes.integers(sizes if repeats is None else repeats)
-    if len(counts) < self.ndim or min(counts, default=0) < 0:
+    spaced, expanded, merged = _repeated_shapes(self.shape, shapes.integers(sizes if repeats is None else repeats))
+    return _materialized(self.view(spaced).expand(expanded), merged)
+
+
+@functools.lru_cache(maxsize=1024)
+def _repeated_shapes(shape: Shape, counts: Shape) -> tuple[Shape, Shape, Shape]:
+    """With a new dimension before each old one; with those expanded; and with each pair merged."""
+    if len(counts) < len(shape) or min(counts, default=0) < 0:
         raise RuntimeError(
-            f"repeat: expected a count of at least 0 for each dimension of {list(self.shape)}, but got {list(counts)}"
+            f"repeat: expected a count of at least 0 for each dimension of {list(shape)}, but got {list(counts)}"
         )
-    pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape))
-    source = self.view([each for _, size in pairs for each in (1, size)])
-    return _materialized(source.expand([each for pair in pairs for each in pair]), list(map(math.prod, pairs)))
+    pairs = list(zip(counts, (1,) * (len(counts) - len(shape)) + shape))
+    return sum(((1, size) for _, size in pairs), ()), sum(pairs, ()), tuple(map(math.prod, pairs))
 
 
 @public
@@ -164,8 +171,9 @@ def _interleaved(input: Tensor, repeats: Tensor | int, dim: int) -> Tensor:
         return input.index_select(dim, apply(REPEATED_POSITIONS, (repeats.expand(size),)))
     if operator.index(repeats) < 0:
         raise RuntimeError(f"repeat_interleave: repeats can not be negative, but got {repeats}")
-    expanded = input.unsqueeze(dim + 1).expand(replaced(input.shape, dim, size, repeats))
-    return _materialized(expanded, replaced(input.shape, dim, size * repeats))
+    shape = tuple(input.shape)
+    expanded = input.unsqueeze(dim + 1).expand(replaced(shape, dim, size, repeats))
+    return _materialized(expanded, replaced(shape, dim, size * repeats))
 
 
 @public

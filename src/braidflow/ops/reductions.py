@@ -15,7 +15,7 @@ from braidflow.core import dtypes, shapes
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
-from braidflow.kernel.reducer import Reducer, add_states
+from braidflow.kernel.reducer import MEAN_REDUCER, Reducer, add_states, wide_zero
 from braidflow.ops import namespace
 from braidflow.ops.labels import is_split, reduction_labels
 from braidflow.ops.registration import method, public
@@ -104,11 +104,6 @@ def reduce(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: dtypes.dtype 
     return apply(op, (input,), attributes) if dtype is None else apply(op, (input.to(dtype),), attributes).to(dtype)
 
 
-def wide_zero(element: dtypes.dtype) -> list[tuple[dtypes.dtype, int]]:
-    """Sums run in 64 bits, which keeps them accurate on long inputs."""
-    return [(dtypes.float64 if element.is_floating_point else dtypes.int64, 0)]
-
-
 def _product_gradient(grad: Tensor, input: Tensor, dims: Shape) -> Tensor:
     """Each element's factor is the product of those before it and after it, which needs no division by a zero."""
     if not input.numel() or not dims:
@@ -157,7 +152,7 @@ SUM = reduction(
 )
 MEAN = reduction(
     "mean",
-    Reducer(wide_zero, add_states, finish=lambda state, count: [state[0] / count]),
+    MEAN_REDUCER,
     functools.partial(require_floating, "mean"),
     lambda grad, input_meta, dims: spread(grad / reduced_count(input_meta.shape, dims), input_meta, dims),
     np.mean,

@@ -28,11 +28,14 @@ _HIGHEST_RATE = 2.0**62
 def _order_of(keys: np.ndarray, dtype: dtypes.dtype) -> np.ndarray:
     """NumPy sorts values much faster than indices, so each index rides in the low bits of its key."""
     low = (1 << len(keys).bit_length()) - 1
-    packed = (keys & ~low) | np.arange(len(keys))
-    packed.sort()
-    order = packed & low
+    # Two arrays serve all steps: the page faults of more would cost as much as the sort.
+    order, high = np.arange(len(keys)), keys & ~low
+    order |= high
+    order.sort()
+    np.bitwise_and(order, ~low, out=high)
+    order &= low
     # The few keys that agree in all other bits need their own low ones.
-    ties = np.flatnonzero((packed[1:] ^ packed[:-1]) <= low)
+    ties = np.flatnonzero(high[1:] == high[:-1])
     tied = np.union1d(ties, ties + 1)
     order[tied] = order[tied][np.argsort(keys[order[tied]])]
     return order

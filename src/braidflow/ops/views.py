@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -30,6 +31,7 @@ def view_op(name: str, inputs: Sequence[str], attributes: Sequence[str], geometr
     return Op(name, inputs, attributes, infer=infer, geometry=geometry, gradient=gradient, linear=[["input"]])
 
 
+@functools.lru_cache(maxsize=1024)
 def resolve_shape(name: str, shape: Shape, size: Shape) -> Shape:
     """`size` with its -1 worked out."""
     count, known = math.prod(shape), math.prod(each for each in size if each != -1)
@@ -224,29 +226,38 @@ def reshape(input: Tensor, *size: Any, shape: Sequence[int] | None = None) -> Te
 
 @public
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    first, last = (normalize_dim("flatten", dim, input.ndim) for dim in (start_dim, end_dim))
+    shape = tuple(input.shape)
+    first, last = normalize_dim("flatten", start_dim, len(shape)), normalize_dim("flatten", end_dim, len(shape))
     if first > last:
         raise RuntimeError(f"flatten: start_dim {start_dim} cannot come after end_dim {end_dim}")
     if first == last and input.ndim:
         return input
-    return reshape(input, (*input.shape[:first], math.prod(input.shape[first : last + 1]), *input.shape[last + 1 :]))
+    return reshape(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
 @public
 def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
-    given = shapes.integers(order if dims is None else dims)
-    if len(given) == input.ndim:
-        given = tuple([normalize_dim("permute", dim, input.ndim) for dim in given])
-    if sorted(given) != list(range(input.ndim)):
-        raise RuntimeError(f"permute: {list(given)} is not an order of the dimensions of shape {list(input.shape)}")
-    return apply(PERMUTE, (input,), (given,))
+    return apply(PERMUTE, (input,), (_checked_order(input.shape, shapes.integers(order if dims is None else dims)),))
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_order(shape: Shape, given: Shape) -> Shape:
+    if len(given) == len(shape):
+        given = tuple([normalize_dim("permute", dim, len(shape)) for dim in given])
+    if sorted(given) != list(range(len(shape))):
+        raise RuntimeError(f"permute: {list(given)} is not an order of the dimensions of shape {list(shape)}")
+    return given
 
 
 @public(aliases=["swapaxes", "swapdims"])
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    first, second = normalize_dim("transpose", dim0, input.ndim), normalize_dim("transpose", dim1, input.ndim)
-    order = [second if dim == first else first if dim == second else dim for dim in range(input.ndim)]
-    return apply(PERMUTE, (input,), (tuple(order),))
+    return apply(PERMUTE, (input,), (_swapped_order(input.ndim, operator.index(dim0), operator.index(dim1)),))
+
+
+@functools.lru_cache(maxsize=1024)
+def _swapped_order(rank: int, dim0: int, dim1: int) -> Shape:
+    first, second = normalize_dim("transpose", dim0, rank), normalize_dim("transpose", dim1, rank)
+    return tuple([second if dim == first else first if dim == second else dim for dim in range(rank)])
 
 
 @public

@@ -11,7 +11,8 @@ from braidflow.core.dtypes import dtype
 from braidflow.core.meta import number_meta
 from braidflow.kernel import Builder, Value
 
-Kind = Literal["unit", "broadcast", "strided", "number", "position"]
+Kind = Literal["unit", "reversed", "broadcast", "strided", "number", "position"]
+_KINDS: dict[int, Kind] = {1: "unit", -1: "reversed", 0: "broadcast"}
 
 
 class Access(NamedTuple):
@@ -38,7 +39,7 @@ def positions(shape: Sequence[int], strides: Sequence[int]) -> Operand:
 def describe(operand: Operand, stride: int) -> Access:
     if operand.is_number or operand.slot == POSITION:
         return Access("number" if operand.is_number else "position", operand.dtype)
-    return Access("unit" if stride == 1 else "strided" if stride else "broadcast", operand.dtype)
+    return Access(_KINDS.get(stride, "strided"), operand.dtype)
 
 
 def sources_by_name(sources: Sequence[Operand | float]) -> dict[str, Any]:
@@ -68,7 +69,9 @@ class Cursor:
         lanes = self.builder.lanes
         if self.kind == "unit":
             return (self.pointer + start + column).load(lanes, mask)
-        if self.kind == "strided":
+        if self.kind == "reversed" and mask is None:
+            return (self.pointer + (start - column - (lanes - 1))).load(lanes).shuffle(range(lanes)[::-1])
+        if self.kind in ("strided", "reversed"):
             return (self.pointer + (start + column * self.stride)).gather(self._steps(), mask)
         if self.kind == "position":
             return self._steps() + (start + column * self.stride)

@@ -10,6 +10,7 @@ from braidflow.backends.common import transpose
 from braidflow.backends.common.access import Access, Cursor, as_operand, describe, sources_by_name
 from braidflow.backends.common.operand import POSITION, Operand, coalesce
 from braidflow.backends.common.program import Program
+from braidflow.core.devices import CPU
 from braidflow.core.dtypes import dtype
 from braidflow.core.meta import Layout
 from braidflow.core.op import Op
@@ -19,6 +20,7 @@ from braidflow.kernel.math import dot, minimum, unravel
 from braidflow.kernel.targets.processor import Target, current_target
 
 TASK_ELEMENTS = Target.task_elements
+_FILLED_BYTES_PER_WORK = 64
 
 
 def task_elements() -> int:
@@ -37,6 +39,9 @@ def _elementwise(
 ) -> None:
     """The shape is (*outer, rows, columns), and a unit of work is a block of rows and columns. Inputs come first."""
     count = len(accesses)
+    if builder.lanes > 1 and all(each.kind == "unit" and each.dtype.itemsize == 1 for each in accesses):
+        # Masks and bytes would fill a quarter of a register.
+        builder.lanes *= 4
     grid = builder.integers("grid", outer_rank + 2)
     rows, columns, row_block, column_block, units, task_units = builder.integers("extents", 6)
     strides = builder.integers("strides", count * (outer_rank + 2))
@@ -94,6 +99,10 @@ def map_elements(
     dims = [(1, (1,) * len(operands))] * (2 - len(dims)) + dims
     (rows, _), (columns, column_strides) = dims[-2:]
     per_task = ceil_divide(task_elements(), cost)
+    if function is identity and program.device is CPU and not any(operands[0].strides):
+        # A fill only streams stores, and a small one ends before another thread would wake.
+        program.work -= outputs[0].numel - outputs[0].numel * outputs[0].dtype.itemsize // _FILLED_BYTES_PER_WORK
+        per_task *= _FILLED_BYTES_PER_WORK // 8
     column_block = min(columns, per_task)
     row_block = min(rows, per_task // column_block)
     grid = [*(size for size, _ in dims[:-2]), ceil_divide(rows, row_block), ceil_divide(columns, column_block)]

@@ -8,12 +8,14 @@ import numpy as np
 
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program, portable
+from braidflow.backends.common.reduction import reduce_elements
 from braidflow.backends.common.windows import Block, Blocking, Walk, blocking, launch, packed, packed_output
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
-from braidflow.core.windows import Axis, Windows, tagged
+from braidflow.core.windows import Adaptive, Axis, Windows, tagged
 from braidflow.kernel import Builder, Value, kernel
 from braidflow.kernel.math import fma, is_nan, select
+from braidflow.kernel.reducer import MEAN_REDUCER
 
 # Longer sums run in float64, to stay accurate.
 _MOST_SINGLE_TAPS = 256
@@ -106,6 +108,10 @@ def _words(weights: np.ndarray, element: dtype) -> list[int]:
 @portable("resample")
 def _schedule_resample(program: Program, input: Operand, axes: Sequence[Axis], transposed: bool) -> None:
     rank = len(axes)
+    is_global = not transposed and all(isinstance(axis, Adaptive) and axis.output == 1 for axis in axes)
+    if is_global and input.numel and input.strides[-rank - 1] != 1:
+        # Moving the channels last would cost more than the sums.
+        return reduce_elements(program, MEAN_REDUCER, [program.output()], [input], range(input.ndim - rank, input.ndim))
     output = packed_output(program, 0, rank)
     if not output.numel:
         return

@@ -1,10 +1,11 @@
-"""`sort` and `topk`. A task orders whole lines, by integer keys that rise as the wanted order does."""
+"""`sort`, `topk` and `randperm`. A task orders whole lines, by integer keys that rise as the wanted order does."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from braidflow.backends.common.elementwise import arranged
+from braidflow.backends.common.elementwise import arranged, copy
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program, schedule
 from braidflow.core import dtypes
@@ -20,6 +21,8 @@ _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 # Each task has working memory for one line.
 _MOST_TASKS = 64
+# Past this many keys, buckets miss the caches, and NumPy's sort is faster.
+_MOST_BUCKETED = 1 << 19
 
 
 def _key_type(element: dtype) -> dtype:
@@ -129,3 +132,47 @@ def _select(program: Program, input: Operand, dim: int, count: int, descending: 
         order=program.temporary((tasks, room), dtypes.int64),
         extents=(length, count, math.prod(input.shape[dim + 1 :]), lines, per_task, room),
     )
+
+
+@kernel
+def _order_of_random_keys(builder: Builder) -> None:
+    """The keys' top bits spread them over as many buckets as there are keys, which leaves little for insertion."""
+    count, buckets, shift = builder.integers("extents", 3)
+    keys, ordered = builder.buffer("keys", dtypes.int64), builder.buffer("ordered", dtypes.int64)
+    starts, order = builder.buffer("starts", dtypes.int32), builder.buffer("order", dtypes.int32)
+    for index in builder.range(count):
+        starts[keys[index] >> shift] += 1
+    total = builder.variable(0, dtypes.int32)
+    for bucket in builder.range(buckets):
+        size, starts[bucket] = starts[bucket], total.value
+        total.value += size
+    for index in builder.range(count):
+        key = keys[index]
+        place = starts[key >> shift].cast(dtypes.int64)
+        starts[key >> shift], ordered[place], order[place] = place + 1, key, index
+    for index in builder.range(1, count):
+        key, own = ordered[index], order[index]
+        for back in builder.range(index):
+            place = index - back
+            builder.break_if(ordered[place - 1] <= key)
+            ordered[place], order[place] = ordered[place - 1], order[place - 1]
+            ordered[place - 1], order[place - 1] = key, own
+
+
+@schedule("randperm")
+def _randperm(program: Program, keys: Operand, element: dtype) -> Any:
+    if not 0 < keys.numel <= _MOST_BUCKETED:
+        return NotImplemented
+    bits = keys.numel.bit_length()
+    starts, order = (program.temporary((count,), dtypes.int32) for count in (1 << bits, keys.numel))
+    copy(program, starts, 0)
+    program.launch(
+        _order_of_random_keys(),
+        1,
+        extents=(keys.numel, 1 << bits, 63 - bits),
+        keys=arranged(program, keys),
+        ordered=program.temporary(keys.shape, dtypes.int64),
+        starts=starts,
+        order=order,
+    )
+    return copy(program, program.output(), order)
