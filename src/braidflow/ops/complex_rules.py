@@ -166,7 +166,7 @@ def _partwise(names: str, positions: Sequence[int], promoted: Sequence[int] | No
         return joined(*(each.to(element.to_real()) for each in _on_each_part(op, arguments, positions, element)))
 
 
-_partwise("sum mean cumsum flip triangle regroup check index index_select gather nan_to_num", [0])
+_partwise("sum mean cumsum flip triangle regroup repeat check index index_select gather nan_to_num", [0])
 _partwise("where", [1, 2])
 _partwise("masked_fill", [0, 2], [0])
 _partwise("pad", [0, 1], [0])

@@ -110,8 +110,19 @@ def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0,
     return _scattered(input, src, lambda whole: whole.diagonal(offset, dim1, dim2))
 
 
-def _materialized(expanded: Tensor, shape: Sequence[int]) -> Tensor:
-    return expanded.clone(memory_format=memory_format.contiguous_format).view(shape)
+def _repeated(input: Tensor, spaced: Shape, expanded: Shape, merged: Shape) -> Tensor:
+    return input.view(spaced).expand(expanded).clone(memory_format=memory_format.contiguous_format).view(merged)
+
+
+# One copy that adds dimensions of size one, expands them, and merges each with a neighbour.
+REPEAT = Op(
+    "repeat",
+    ["input"],
+    ["spaced", "expanded", "merged"],
+    infer=lambda input, spaced, expanded, merged: input.like(merged),
+    spread=lambda *_: _repeated,
+    decomposition=_repeated,
+)
 
 
 @public
@@ -121,13 +132,11 @@ def narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 @method
 def repeat(self: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
-    spaced, expanded, merged = _repeated_shapes(self.shape, shapes.integers(sizes if repeats is None else repeats))
-    return _materialized(self.view(spaced).expand(expanded), merged)
+    return apply(REPEAT, (self,), _repeated_shapes(self.shape, shapes.integers(sizes if repeats is None else repeats)))
 
 
 @functools.lru_cache(maxsize=1024)
 def _repeated_shapes(shape: Shape, counts: Shape) -> tuple[Shape, Shape, Shape]:
-    """With a new dimension before each old one; with those expanded; and with each pair merged."""
     if len(counts) < len(shape) or min(counts, default=0) < 0:
         raise RuntimeError(
             f"repeat: expected a count of at least 0 for each dimension of {list(shape)}, but got {list(counts)}"
@@ -169,11 +178,11 @@ def _interleaved(input: Tensor, repeats: Tensor | int, dim: int) -> Tensor:
                 f"is {list(repeats.shape)}"
             )
         return input.index_select(dim, apply(REPEATED_POSITIONS, (repeats.expand(size),)))
-    if operator.index(repeats) < 0:
-        raise RuntimeError(f"repeat_interleave: repeats can not be negative, but got {repeats}")
-    shape = tuple(input.shape)
-    expanded = input.unsqueeze(dim + 1).expand(replaced(shape, dim, size, repeats))
-    return _materialized(expanded, replaced(shape, dim, size * repeats))
+    count, shape = operator.index(repeats), tuple(input.shape)
+    if count < 0:
+        raise RuntimeError(f"repeat_interleave: repeats can not be negative, but got {count}")
+    sizes = (size, 1), (size, count), (size * count,)
+    return apply(REPEAT, (input,), tuple([replaced(shape, dim, *each) for each in sizes]))
 
 
 @public

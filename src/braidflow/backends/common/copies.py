@@ -15,6 +15,7 @@ from braidflow.core.devices import CPU
 from braidflow.core.dtypes import dtype
 from braidflow.core.meta import Layout
 from braidflow.core.shapes import Shape, ceil_divide
+from braidflow.core.strides import dense
 from braidflow.kernel import Builder, Value, kernel
 from braidflow.kernel.math import minimum, select
 
@@ -98,6 +99,13 @@ def _flip(program: Program, input: Operand, dims: Shape) -> None:
     for dim in dims:
         input = input.narrow(dim, input.shape[dim] - 1, input.shape[dim], -1)
     copy(program, program.output(0, followed_order(program)), input)
+
+
+@portable("repeat")
+def _repeat(program: Program, input: Operand, spaced: Shape, expanded: Shape, merged: Shape) -> None:
+    source = input.view(spaced)
+    assert source is not None, "strides can always add a dimension of size one"
+    copy(program, program.output().window(expanded, dense(expanded)), source)
 
 
 @portable("regroup")
