@@ -101,7 +101,14 @@ def _reduce_along(builder: Builder, form: _Form) -> None:
     for starts, stops, piece in frame.units():
         running = [builder.variable(empty.splat(builder.lanes)) for empty in frame.identity]
         for outer in frame.nest(starts[kept:-1], stops[kept:-1]):
-            for column, mask in builder.vectors(starts[-1], stops[-1], builder.lanes):
+            rest = starts[-1]
+            if len(frame.identity) == form.input_count == 1 and builder.lanes > 1:
+                # With so little to do for each vector, one chain of combinations would wait on its own latency.
+                rest += (stops[-1] - rest) & -(2 * builder.lanes)
+                for column in builder.range(starts[-1], rest, 2 * builder.lanes):
+                    pair = [frame.element([*starts[:kept], *outer], column + at, None) for at in (0, builder.lanes)]
+                    (running[0].value,) = combine([running[0].value], combine(*pair))
+            for column, mask in builder.vectors(rest, stops[-1], builder.lanes):
                 old = [variable.value for variable in running]
                 new = combine(old, frame.element([*starts[:kept], *outer], column, mask))
                 for variable, before, after in zip(running, old, new):
