@@ -162,3 +162,10 @@ VM_THREAD_MIN_ONLINE_MICROSECONDS = Setting(
     _between(0, 10_000_000),
     True,
 )
+WINOGRAD = Setting(
+    "BRAIDFLOW_WINOGRAD",
+    "0: 3x3 convolutions on the CPU are plain sums, which are slower and round less",
+    _SWITCH,
+    "1",
+    _switch,
+)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from braidflow.backends.common.elementwise import arranged, copy
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
-from braidflow.backends.cpu import depthwise
+from braidflow.backends.cpu import depthwise, winograd
 from braidflow.backends.cpu.matmul import Ending, product_schedule
 from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed, unpacked_type
 from braidflow.backends.cpu.product.epilogue import Unwritten
@@ -133,6 +133,21 @@ def _row_length(weight: Operand) -> int:
     return math.prod(weight.shape[1:])
 
 
+def _multiply(
+    program: Program,
+    result: Operand,
+    source: Operand,
+    window: Window,
+    weights: Operand,
+    bias: Operand | None,
+    groups: Batch,
+) -> None:
+    if groups.size == 1 and winograd.is_faster(window, result.dtype, *weights.shape):
+        winograd.convolve(program, result, source, window, weights, bias)
+    else:
+        multiply(program, result, source, simplified(window), weights, bias, [groups])
+
+
 @product_schedule("convolution")
 def _forward(
     program: Program, ending: Ending, input: Operand, weight: Operand, bias: Operand | None, form: Convolution
@@ -145,9 +160,7 @@ def _forward(
             return depthwise.convolve(program, result, source, window, weight, bias)
         columns, length = weight.shape[0] // form.groups, _row_length(weight)
         groups = Batch(form.groups, weight.shape[1], columns * length, columns, columns)
-        multiply(
-            program, result, source, simplified(window), weight.window((run, columns), (1, length)), bias, [groups]
-        )
+        _multiply(program, result, source, window, weight.window((run, columns), (1, length)), bias, groups)
 
 
 @product_schedule("transposed_convolution")
@@ -172,8 +185,7 @@ def _input_gradient(
             elif _is_depthwise(weight, form):
                 depthwise.convolve(program, part, grad, window, weight, bias)
             else:
-                right = weight.window((run, columns), (length, 1))
-                multiply(program, part, grad, simplified(window), right, bias, [groups])
+                _multiply(program, part, grad, window, weight.window((run, columns), (length, 1)), bias, groups)
 
 
 @product_schedule("convolution_weight_grad")
@@ -188,7 +200,10 @@ def _weight_gradient(
             return depthwise.weight_gradient(
                 program, result.window((length, form.groups), (1, length)), grad, window, source
             )
-        groups = Batch(form.groups, rows, result.shape[1], rows * length)
-        multiply_transposed(
-            program, result.window((rows, length), (length, 1)), grad, simplified(window), source, [groups]
+        matrix, groups = (
+            result.window((rows, length), (length, 1)),
+            Batch(form.groups, rows, result.shape[1], rows * length),
         )
+        if form.groups == 1 and winograd.is_faster(window, result.dtype, rows, result.shape[1]):
+            return winograd.weight_gradient(program, matrix, grad, window, source)
+        multiply_transposed(program, matrix, grad, simplified(window), source, [groups])

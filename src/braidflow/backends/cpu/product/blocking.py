@@ -34,12 +34,12 @@ class Blocking(NamedTuple):
     piece: int = 0
 
 
-def _even_block(size: int, most: int, unit: int) -> int:
+def even_block(size: int, most: int, unit: int) -> int:
     """The size of equal blocks of at most about `most`, in whole units."""
     return round_up(ceil_divide(size, ceil_divide(size, max(most // unit, 1) * unit)), unit) if size else unit
 
 
-def _wanted_tasks(products: int) -> int:
+def wanted_tasks(products: int) -> int:
     return max(1, min(8 * _cores(), products // (_TASK_PRODUCTS // 8)))
 
 
@@ -50,13 +50,13 @@ def _room(target: Target, tile: Tile) -> int:
 
 def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: int, taps: int, run: int) -> Blocking:
     room, taps = _room(target, tile), max(taps, 1)
-    depth = _even_block(run, room // (taps * tile.columns), tile.lanes * tile.step)
-    column_block = _even_block(columns, room // (taps * min(depth, run or 1)), tile.columns)
-    wanted = ceil_divide(_wanted_tasks(batches * rows * columns * taps * run), batches)
+    depth = even_block(run, room // (taps * tile.columns), tile.lanes * tile.step)
+    column_block = even_block(columns, room // (taps * min(depth, run or 1)), tile.columns)
+    wanted = ceil_divide(wanted_tasks(batches * rows * columns * taps * run), batches)
     if rows < _ROWS_PER_PACKING * wanted:
         # Too few rows to share out: each thread takes its own columns, so that none are packed twice.
         row_parts = max(1, rows // _ROWS_PER_PACKING)
-        column_block = _even_block(columns, min(column_block, columns * row_parts // wanted), tile.columns)
+        column_block = even_block(columns, min(column_block, columns * row_parts // wanted), tile.columns)
     if depth < run:
         most_rows = _ROWS_PER_PACKING
     else:
@@ -64,29 +64,29 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
         # Rounded down to whole tiles, a product that wants one task would get two, and wake the pool.
         share = round_up(rows * ceil_divide(columns, column_block) // wanted, tile.rows)
         most_rows = min(most_rows, max(share, tile.rows))
-    return Blocking(_even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
+    return Blocking(even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
 
 
 def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
     room, most_points = _room(target, tile), _POINT_BLOCK * tile.step
-    depth = _even_block(points, most_points, tile.step)
-    column_block = _even_block(columns, room // depth, tile.columns)
-    row_block = _even_block(rows, min(_ROWS_PER_PACKING, room // depth), tile.rows)
+    depth = even_block(points, most_points, tile.step)
+    column_block = even_block(columns, room // depth, tile.columns)
+    row_block = even_block(rows, min(_ROWS_PER_PACKING, room // depth), tile.rows)
     tasks = batches * ceil_divide(rows, row_block) * ceil_divide(columns, column_block)
-    wanted = _wanted_tasks(batches * rows * columns * points)
+    wanted = wanted_tasks(batches * rows * columns * points)
     pieces = max(1, min(ceil_divide(wanted, tasks), points // _SHORTEST_PIECE))
     if tasks * pieces < wanted:
-        row_block = _even_block(rows, max(row_block * tasks * pieces // wanted, 8 * tile.rows), tile.rows)
+        row_block = even_block(rows, max(row_block * tasks * pieces // wanted, 8 * tile.rows), tile.rows)
     piece = ceil_divide(points, pieces)
-    return Blocking(row_block, column_block, _even_block(piece, most_points, tile.step), piece)
+    return Blocking(row_block, column_block, even_block(piece, most_points, tile.step), piece)
 
 
 def block_prepacked(target: Target, tile: Tile, groups: int, rows: int, columns: int, steps: int) -> tuple[int, int]:
     """A task's rows and columns. The threads share out the larger operand, and each reads all of the smaller."""
     panels, panel_bytes = ceil_divide(columns, tile.columns), steps * tile.columns * tile.word.itemsize
-    wanted = ceil_divide(_wanted_tasks(groups * rows * columns * steps), groups)
+    wanted = ceil_divide(wanted_tasks(groups * rows * columns * steps), groups)
     if panels * panel_bytes <= target.cache_bytes * _CACHE_SHARE and rows >= 4 * tile.rows * wanted:
-        return _even_block(rows, min(rows // wanted, _MOST_PREPACKED_ROWS), tile.rows), panels * tile.columns
+        return even_block(rows, min(rows // wanted, _MOST_PREPACKED_ROWS), tile.rows), panels * tile.columns
     row_parts = max(
         ceil_divide(rows, _MOST_PREPACKED_ROWS), min(ceil_divide(wanted, 2 * panels), rows // (8 * tile.rows))
     )

@@ -84,11 +84,8 @@ def product(
         with builder.when((task.packed[0] != task.identity) | (depth < task.run)):
             for tap in builder.range(walker.tap_count):
                 source, panels = right + walker.weight_offset(tap), task.panels + tap * tap_size
-                if transposes:
-                    packing.pack_columns(builder, tile, panels, panel_size, source + start, stride, depth, task.columns)
-                else:
-                    line = _lines(source + start * stride, stride)
-                    packing.pack_rows(builder, tile, panels, panel_size, line, depth, task.columns)
+                source += start if transposes else start * stride
+                packing.pack_matrix(builder, tile, panels, panel_size, source, stride, depth, task.columns, transposes)
         task.packed[0] = task.identity
         for row in builder.range(0, task.rows, tile.rows):
             for column in builder.range(0, task.columns, tile.columns):
@@ -108,7 +105,7 @@ def _accumulate(
         lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
         words = panel + tap * (steps * tile.columns)
         following = task.address(tap + 1, row + tile.rows) + start
-        sums.accumulate(whole, _row_reader(tile, lines), words, _row_prefetcher(tile, following))
+        sums.accumulate(whole, _row_reader(tile, lines), words, row_prefetcher(tile, following))
         if odd:
             with task.builder.when(whole < steps):
                 sums.add_step(_last_reader(tile, lines, depth), words, whole)
@@ -229,7 +226,7 @@ def _strip_reader(strips: Pointer, size: Value, width: int, first_row: Value) ->
     return lambda row, k: (start + k * width)[row]
 
 
-def _row_prefetcher(tile: Tile, following: Pointer) -> Callable[[Value], None]:
+def row_prefetcher(tile: Tile, following: Pointer) -> Callable[[Value], None]:
     """The next tile's rows usually lie end to end, and arrive from memory while this one is computed."""
     pace = tile.rows * tile.step
 

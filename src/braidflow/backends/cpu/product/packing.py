@@ -98,6 +98,24 @@ def pack_columns(
                 (destination + (k + line) * tile.columns).store((spilled + line * tile.lanes).load(tile.lanes))
 
 
+def pack_matrix(
+    builder: Builder,
+    tile: Tile,
+    panels: Pointer,
+    panel_size: Value,
+    source: Pointer,
+    stride: Value,
+    depth: Value,
+    columns: Value,
+    transposes: bool,
+) -> None:
+    """`stride` lies between the source's columns if it `transposes`, and otherwise between its rows."""
+    if transposes:
+        pack_columns(builder, tile, panels, panel_size, source, stride, depth, columns)
+    else:
+        pack_rows(builder, tile, panels, panel_size, lambda k: source + k * stride, depth, columns)
+
+
 def pack_runs(
     builder: Builder,
     tile: Tile,
