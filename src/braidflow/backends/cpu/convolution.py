@@ -152,7 +152,7 @@ def _multiply(
 def _forward(
     program: Program, ending: Ending, input: Operand, weight: Operand, bias: Operand | None, form: Convolution
 ) -> None:
-    with ending(channels_last_order(input.ndim), not _is_depthwise(weight, form)) as result:
+    with ending(channels_last_order(input.ndim)) as result:
         weight = _filters(program, weight, form, result.dtype)
         bias = bias and arranged(program, bias, None, result.dtype)
         source, window, run = forward_window(program, input, result, weight, form, _image_type(result, weight, form))
@@ -173,7 +173,7 @@ def _input_gradient(
     form: Convolution,
     size: Shape,
 ) -> None:
-    with ending(channels_last_order(grad.ndim), not _is_depthwise(weight, form)) as result:
+    with ending(channels_last_order(grad.ndim)) as result:
         grad = _channels_last(program, grad, _image_type(result, weight, form))
         weight = _filters(program, weight, form, result.dtype)
         bias = bias and arranged(program, bias, None, result.dtype)

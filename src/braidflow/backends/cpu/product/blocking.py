@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from braidflow.backends.cpu.product.tile import Tile
@@ -18,8 +19,13 @@ _ROWS_PER_PACKING = 384
 _CACHE_SHARE = 0.3
 # Steps summed between two visits to a tile of the result.
 _POINT_BLOCK = 128
-# A piece's result is written and read once more, which must stay small beside computing it.
-_SHORTEST_PIECE = 384
+# How many ways a dimension may be cut.
+_PARTS = sorted(odd << power for odd in (1, 3) for power in range(10))
+_MOST_ROWS = 2048
+# In multiply-adds: packing an element, and writing and reading an element of a piece's result.
+_PACKING_COST, _PIECE_COST = 20, 40
+# Threads run unevenly, so the last finishes about this many tasks late.
+_STRAGGLE = 0.5
 # The rows of a task stay in the cache while the panels of a packed weight pass by.
 _MOST_PREPACKED_ROWS = 200
 
@@ -68,17 +74,33 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
 
 
 def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
-    room, most_points = _room(target, tile), _POINT_BLOCK * tile.step
-    depth = even_block(points, most_points, tile.step)
-    column_block = even_block(columns, room // depth, tile.columns)
-    row_block = even_block(rows, min(_ROWS_PER_PACKING, room // depth), tile.rows)
-    tasks = batches * ceil_divide(rows, row_block) * ceil_divide(columns, column_block)
-    wanted = wanted_tasks(batches * rows * columns * points)
-    pieces = max(1, min(ceil_divide(wanted, tasks), points // _SHORTEST_PIECE))
-    if tasks * pieces < wanted:
-        row_block = even_block(rows, max(row_block * tasks * pieces // wanted, 8 * tile.rows), tile.rows)
-    piece = ceil_divide(points, pieces)
-    return Blocking(row_block, column_block, even_block(piece, most_points, tile.step), piece)
+    """The cheapest of a few cuts. Each block of rows packs the right operand again, and each of columns the left."""
+    most_points = _POINT_BLOCK * tile.step
+    most_columns = _room(target, tile) // even_block(points, most_points, tile.step)
+    cores = min(_cores(), wanted_tasks(batches * rows * columns * points))
+
+    def cost(cut: Blocking) -> float:
+        pieces = ceil_divide(points, cut.piece)
+        tasks = batches * pieces * ceil_divide(rows, cut.rows) * ceil_divide(columns, cut.columns)
+        own = min(cut.rows, rows) * cut.columns * cut.piece
+        packing = _PACKING_COST * cut.piece * (cut.rows / 2 + cut.columns)
+        summing = _PIECE_COST * cut.rows * cut.columns * (pieces > 1)
+        return (own + packing + summing) * (ceil_divide(tasks, cores) + _STRAGGLE * (cores > 1))
+
+    parts = [count for count in _PARTS if count <= 8 * cores]
+    cuts = {
+        Blocking(
+            even_block(
+                rows, min(ceil_divide(rows, row_parts) + tile.strip.columns - 1, _MOST_ROWS), tile.strip.columns
+            ),
+            even_block(columns, min(ceil_divide(columns, column_parts) + tile.columns - 1, most_columns), tile.columns),
+            even_block(ceil_divide(points, pieces), most_points, tile.step),
+            ceil_divide(points, pieces),
+        ): None
+        for row_parts, column_parts, pieces in itertools.product(parts, repeat=3)
+        if row_parts * column_parts * pieces <= 8 * cores
+    }
+    return min(cuts, key=cost)
 
 
 def block_prepacked(target: Target, tile: Tile, groups: int, rows: int, columns: int, steps: int) -> tuple[int, int]:

@@ -106,16 +106,18 @@ class Finisher:
         self, builder: Builder, form: Form, tile: Tile, first_column: Value, columns: Value, row_block: Value
     ) -> None:
         self.builder, self.form, self.tile = builder, form, tile
+        # Two vectors at once give the processor a second chain of work.
+        self.lanes = tile.lanes * (1 if tile.vectors % 2 else 2)
         self.sides: list[Any] = []
         for index, (reach, element) in enumerate(form.inputs):
             name = f"side{index}"
             if reach == "number":
                 number = (builder.real if element.is_floating_point else builder.integer)(name)
-                self.sides.append(number.cast(element).splat(tile.lanes))
+                self.sides.append(number.cast(element).splat(self.lanes))
             else:
                 pointer = builder.buffer(name, element)
                 self.sides.append(
-                    pointer[0].splat(tile.lanes)
+                    pointer[0].splat(self.lanes)
                     if reach == "single"
                     else pointer + first_column
                     if reach == "column"
@@ -146,9 +148,10 @@ class Finisher:
         place: Callable[[Value], Value],
         rows: Value,
         bounds: Sequence[Value],
+        pitch: Value | None = None,
     ) -> None:
-        """`values` holds the tile, whose columns lie within `bounds`."""
-        builder, lanes = self.builder, self.tile.lanes
+        """`values` holds the columns within `bounds`. Its rows are a tile wide, unless a `pitch` is given."""
+        builder, lanes = self.builder, self.lanes
         for column, mask in builder.vectors(bounds[0], bounds[1], lanes):
             shared = [
                 (side + column).load(lanes, mask) if reach == "column" else side
@@ -159,7 +162,9 @@ class Finisher:
             totals = [builder.variable(0, kind, lanes) for kind in self._term_types(shared)]
             for row in builder.range(rows):
                 offset = place(row) + column
-                product = (values + (row * self.tile.columns + (column - bounds[0]))).load(lanes)
+                product = (
+                    values + (row * (self.tile.columns if pitch is None else pitch) + (column - bounds[0]))
+                ).load(lanes)
                 sides = [
                     (side + offset).load(lanes, mask) if isinstance(side, Pointer) else side.splat(lanes)
                     for side in shared
@@ -174,6 +179,6 @@ class Finisher:
 
     def _term_types(self, sides: Sequence[Any]) -> list[dtype]:
         trial = Builder("trial", self.builder.target)
-        values = [trial.constant(0, kind, self.tile.lanes) for kind in (self.tile.dtype, *(s.dtype for s in sides))]
+        values = [trial.constant(0, kind, self.lanes) for kind in (self.tile.dtype, *(s.dtype for s in sides))]
         terms = self.form.formula(*values)[len(self.stored) :] if self.sums else []
         return [term.dtype if term.dtype.is_floating_point else dtypes.float64 for term in terms]

@@ -14,6 +14,9 @@ from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Pointer, Value, kernel
 from braidflow.kernel.math import dot, maximum, minimum, select, unravel
 
+# Words between two panels, so that a row of all of them does not fall into one set of the cache.
+PANEL_GAP = 16
+
 
 class Task:
     """What the kernels work out first: the task's block, its operands' addresses, and the parts of its scratch."""
@@ -105,7 +108,7 @@ def _accumulate(
         lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
         words = panel + tap * (steps * tile.columns)
         following = task.address(tap + 1, row + tile.rows) + start
-        sums.accumulate(whole, _row_reader(tile, lines), words, row_prefetcher(tile, following))
+        sums.accumulate(whole, row_reader(tile, lines), words, row_prefetcher(tile, following))
         if odd:
             with task.builder.when(whole < steps):
                 sums.add_step(_last_reader(tile, lines, depth), words, whole)
@@ -167,12 +170,18 @@ def transposed_product(
     totals, pitch = (result, stride) if stored is tile.dtype else (task.held, task.column_block)
     first = task.batch[-1] * piece
     last = minimum(first + piece, points)
+    left, width = operands["left"] + task.first_row, tile.strip.columns
+
+    def tabulate(start: Value) -> None:
+        start = minimum(start, points - 1)
+        count = minimum(points - start, task.depth_block)
+        task.walker.tabulate(task.table, task.pitch, start, count, operands["right"], task.zeros, left)
+
+    tabulate(first)
     for start in builder.range(first, last, task.depth_block):
         depth = minimum(last - start, task.depth_block)
         steps = tile.steps(depth)
-        panel_size, strip_size = steps * tile.columns, steps * tile.strip.columns
-        left = operands["left"] + task.first_row
-        task.walker.tabulate(task.table, task.pitch, start, depth, operands["right"], task.zeros, left)
+        panel_size = steps * tile.columns + PANEL_GAP
         with builder.when((task.packed[0] != task.identity) | (depth < last - first)):
             packing.pack_runs(
                 builder,
@@ -186,22 +195,62 @@ def transposed_product(
                 task.columns,
             )
         task.packed[0] = task.identity
-        left += start * left_stride
-        # Read in place, a column of the left operand would fall into very few of the caches' sets.
-        packing.pack_rows(builder, tile.strip, task.strips, strip_size, _lines(left, left_stride), depth, task.rows)
-        for row in builder.range(0, task.rows, tile.rows):
-            reader = _strip_reader(task.strips, strip_size, tile.strip.columns, row)
-            for column in builder.range(0, task.columns, tile.columns):
-                destination = _lines(totals + (row * pitch + column), pitch)
-                for sums in by_height(builder, tile, task.rows - row):
-                    _prefetch_tile(tile, destination, sums.height)
-                    panel = task.panels + column // tile.columns * panel_size
-                    sums.accumulate(steps, reader, panel)
-                    sums.store(destination, task.rows - row, task.columns - column, start > first, None)
+        tabulate(start + depth)
+        coming = _Lookahead(task, tile, left_stride)
+        for first_row in builder.range(0, task.rows, width):
+            strip, rows = left + (start * left_stride + first_row), minimum(task.rows - first_row, width)
+            # Read in place, a column of the left operand would fall into very few of the caches' sets.
+            packing.pack_rows(builder, tile.strip, task.strips, steps, _lines(strip, left_stride), depth, rows)
+            coming.aim(strip + select(first_row + width < task.rows, width, depth * left_stride - first_row))
+            for row in builder.range(0, rows, tile.rows):
+                for column in builder.range(0, task.columns, tile.columns):
+                    destination = _lines(totals + ((first_row + row) * pitch + column), pitch)
+                    panel, prefetch = task.panels + column // tile.columns * panel_size, coming.for_next_tile()
+                    for sums in by_height(builder, tile, rows - row):
+                        _prefetch_tile(tile, destination, sums.height)
+                        sums.accumulate(steps, strip_reader(task.strips + row, width), panel, prefetch)
+                        sums.store(destination, rows - row, task.columns - column, start > first, None)
     if totals is not result:
         for row in builder.range(task.rows):
             for column, mask in builder.vectors(0, task.columns, tile.lanes):
                 (result + (row * stride + column)).store((totals + (row * pitch + column)).load(tile.lanes), mask)
+
+
+class _Lookahead:
+    """Tiles fetch what will be packed next, which would otherwise wait for each line.
+
+    A tile fetches a line of each operand at one of the points that its unrolled loop takes together.
+    """
+
+    def __init__(self, task: Task, tile: Tile, left_stride: Value) -> None:
+        self.task, self.tile, self.left_stride = task, tile, left_stride
+        self.done, self.within_strip = task.builder.variable(0), task.builder.variable(0)
+        self.count = (task.rows + (tile.rows - 1)) // tile.rows * ((task.columns + (tile.columns - 1)) // tile.columns)
+
+    def aim(self, strip: Pointer) -> None:
+        """At the left operand's next strip. The right one's next block is in the task's table."""
+        self.strip, self.within_strip.value = strip, 0
+
+    def for_next_tile(self) -> Callable[[Value], None]:
+        task, step, line = self.task, self.tile.step, 64 // self.task.dtype.itemsize
+        turn, phase = divmod(self.done.value, UNROLLED * step)
+        tap, place = divmod(
+            task.first_column + (turn * (UNROLLED * step) * task.columns // self.count & -line), task.run
+        )
+        table = task.table + ((tap + 1) * task.pitch + phase)
+        turn, phase = divmod(self.within_strip.value, UNROLLED * step)
+        # The strip's first line is often the present one's last.
+        offset = self.tile.strip.columns - 1 - turn * line
+        left = self.strip + (phase * self.left_stride + maximum(offset, 0))
+        stride = select(offset > -line, self.left_stride * step, 0)
+        self.done.value += 1
+        self.within_strip.value += 1
+
+        def prefetch(k: Value) -> None:
+            (task.builder.pointer_at(table[k * step], task.dtype) + place).prefetch(level=2)
+            (left + k * stride).prefetch(level=2)
+
+        return prefetch
 
 
 def _lines(start: Pointer, stride: Value) -> Lines:
@@ -212,18 +261,17 @@ def _shifted(task: Task, row: Value, column: Value) -> Lines:
     return lambda index: task.address(0, row + index) + column
 
 
-def _row_reader(tile: Tile, lines: list[Pointer]) -> Reader:
-    return lambda row, k: packing.load_along(tile, lines[row] + k * tile.step)
+def row_reader(tile: Tile, lines: list[Pointer]) -> Reader:
+    return lambda row, k, ahead: packing.load_along(tile, lines[row] + k * tile.step + ahead * tile.step)
 
 
 def _last_reader(tile: Tile, lines: list[Pointer], depth: Value) -> Reader:
     """Half a pair: what follows it may be a NaN, or outside the tensor."""
-    return lambda row, _: lines[row].as_type(dtypes.uint16)[depth - 1].cast(tile.word)
+    return lambda row, *_: lines[row].as_type(dtypes.uint16)[depth - 1].cast(tile.word)
 
 
-def _strip_reader(strips: Pointer, size: Value, width: int, first_row: Value) -> Reader:
-    start = strips + (first_row // width * size + first_row % width)
-    return lambda row, k: (start + k * width)[row]
+def strip_reader(start: Pointer, width: int) -> Reader:
+    return lambda row, k, ahead: (start + k * width)[ahead * width + row]
 
 
 def row_prefetcher(tile: Tile, following: Pointer) -> Callable[[Value], None]:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
-from braidflow.backends.cpu.product import packing
 from braidflow.backends.cpu.product.blocking import Blocking, block_prepacked
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten, rounding
-from braidflow.backends.cpu.product.kernels import Task
+from braidflow.backends.cpu.product.kernels import Task, row_reader
 from braidflow.backends.cpu.product.launch import Batch, launch_product
 from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Tile, by_height, choose_tile
 from braidflow.backends.cpu.window import Window
@@ -135,9 +134,7 @@ def _add_tap(
             (weights + coming.value + line * _LINE_BYTES).prefetch(level=2)
         coming.value += pace
 
-    sums.accumulate(
-        tile.steps(depth), lambda at, k: packing.load_along(tile, lines[at] + k * tile.step), words, prefetch
-    )
+    sums.accumulate(tile.steps(depth), row_reader(tile, lines), words, prefetch)
 
 
 def multiply_prepacked(

@@ -18,9 +18,10 @@ _MOST_ROWS = 8
 # A core that runs two threads is short of instruction slots, so the loop's own instructions count.
 UNROLLED = 4
 
-# Where a row of the result starts; and the left operand's word at (row, step).
+# Where a row of the result starts; and the left operand's word at (row, k + ahead). With `ahead` kept apart,
+# an unrolled loop's addresses differ by constants whatever LLVM makes of the loop.
 Lines = Callable[[int | Value], Pointer]
-Reader = Callable[[int, Value], Value]
+Reader = Callable[[int, Value, int], Value]
 
 
 class Tile(NamedTuple):
@@ -48,7 +49,7 @@ class Tile(NamedTuple):
     @property
     def strip(self) -> Tile:
         """The shape of a packed left operand's panels: whole vectors, and the rows of whole tiles."""
-        return self._replace(vectors=math.lcm(self.rows, self.lanes) // self.lanes)
+        return self._replace(vectors=math.lcm(self.rows, self.lanes, 24 if self.rows < 6 else 1) // self.lanes)
 
     @property
     def columns(self) -> int:
@@ -69,12 +70,14 @@ def choose_tile(target: Target, element: dtype, columns: int) -> Tile:
 
     def cost(tile: Tile) -> float:
         loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
-        return ceil_divide(columns, tile.columns) * tile.columns * (1 + loads_per_product / 4 + 0.02 / tile.vectors)
+        # A low tile reads its panel, which lies in the second cache, more often.
+        penalty = loads_per_product / 4 + 0.02 / tile.vectors + 0.04 * (tile.rows < 6)
+        return ceil_divide(columns, tile.columns) * tile.columns * (1 + penalty)
 
     sums, paired = dtypes.arithmetic_type(element), is_paired(target, element)
     tiles = [
         Tile(sums, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, target.lanes(sums), paired)
-        for vectors in range(1, target.registers // 8 + 1)
+        for vectors in range(1, max(target.registers // 8, 3) + 1)
     ]
     return min(tiles, key=cost)
 
@@ -87,7 +90,7 @@ class Accumulators:
     def accumulate(
         self, depth: Value, left: Reader, panel: Pointer, prefetch: Callable[[Value], None] | None = None
     ) -> None:
-        """Adds `left(row, k)` times row k of the packed panel, for each of `depth` steps.
+        """Adds the left operand at (row, k) times row k of the packed panel, for each of `depth` steps.
 
         A whole tile's loop is unrolled, and calls `prefetch(k)` once for each `UNROLLED` steps.
         """
@@ -97,16 +100,17 @@ class Accumulators:
             for k in self.builder.range(0, done, UNROLLED):
                 if prefetch is not None:
                     prefetch(k)
-                for step in range(UNROLLED):
-                    self.add_step(left, panel, k + step)
+                for ahead in range(UNROLLED):
+                    self.add_step(left, panel, k, ahead)
         for k in self.builder.range(done, depth):
             self.add_step(left, panel, k)
 
-    def add_step(self, left: Reader, panel: Pointer, k: Value) -> None:
+    def add_step(self, left: Reader, panel: Pointer, k: Value, ahead: int = 0) -> None:
         tile, multiply_add = self.tile, quad_dot if self.tile.of_bytes else pair_dot if self.tile.paired else fma
-        right = [(panel + k * tile.columns + vector * tile.lanes).load(tile.lanes) for vector in range(tile.vectors)]
+        line = panel + k * tile.columns + ahead * tile.columns
+        right = [(line + vector * tile.lanes).load(tile.lanes) for vector in range(tile.vectors)]
         for row, sums in enumerate(self.rows):
-            scalar = left(row, k).splat(tile.lanes)
+            scalar = left(row, k, ahead).splat(tile.lanes)
             for total, vector in zip(sums, right):
                 total.value = multiply_add(scalar, vector, total.value)
 

@@ -1,4 +1,4 @@
-"""3x3 convolutions by Winograd's F(4x4, 3x3), which needs 36 multiplications for a tile where the plain sum needs 144."""
+"""3x3 convolutions by Winograd's F(4x4, 3x3): 36 multiplications for a tile, where the plain sum needs 144."""
 
 from braidflow.backends.cpu.winograd.forward import convolve
 from braidflow.backends.cpu.winograd.tiles import is_faster

@@ -12,7 +12,7 @@ from braidflow.backends.common.program import Program
 from braidflow.backends.cpu.product import packing
 from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten, rounding
-from braidflow.backends.cpu.product.kernels import row_prefetcher
+from braidflow.backends.cpu.product.kernels import row_prefetcher, row_reader
 from braidflow.backends.cpu.product.tile import Accumulators, Tile, by_height
 from braidflow.backends.cpu.window import Window, clear
 from braidflow.backends.cpu.winograd import transforms
@@ -140,7 +140,9 @@ class _Task:
             held = self.sums + (point * self.sum_plane + row * tile.columns)
             for sums in by_height(self.builder, tile, self.count - row):
                 prefetch = row_prefetcher(tile, inputs + 2 * tile.rows * _CHUNK)
-                sums.accumulate(depth, lambda at, k, inputs=inputs: (inputs + k)[at * _CHUNK], panel, prefetch)
+                sums.accumulate(
+                    depth, row_reader(tile, [inputs + at * _CHUNK for at in range(sums.height)]), panel, prefetch
+                )
                 with self.builder.when(start > 0):
                     sums.add_held(held)
                 sums.hold(held)
@@ -173,7 +175,7 @@ class _Task:
             for tap in builder.range(TAPS):
                 down, across = divmod(tap, FILTER_SIDE)
                 pixels = [self._pixel(index, row + down, across + column) + start for column in range(SIDE)]
-                sums.accumulate(depth, lambda at, k, pixels=pixels: pixels[at][k], self.raw + tap * self.filter_plane)
+                sums.accumulate(depth, row_reader(tile, pixels), self.raw + tap * self.filter_plane)
             for column, vectors in enumerate(sums.rows):
                 for at, total in zip(range(0, tile.columns, tile.lanes), vectors):
                     result = self.results + self.slots[line * SIDE + column] + at

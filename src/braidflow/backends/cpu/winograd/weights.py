@@ -8,6 +8,7 @@ from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.common.reduction import reduce_elements
 from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
+from braidflow.backends.cpu.product.kernels import strip_reader
 from braidflow.backends.cpu.product.launch import SUM_OF_PIECES
 from braidflow.backends.cpu.product.tile import Tile, by_height
 from braidflow.backends.cpu.window import Window, clear
@@ -28,7 +29,7 @@ from braidflow.backends.cpu.winograd.tiles import (
     tile_count,
 )
 from braidflow.core.dtypes import dtype, float32, int64
-from braidflow.core.shapes import ceil_divide, round_up
+from braidflow.core.shapes import ceil_divide
 from braidflow.kernel import Builder, Pointer, Value, kernel
 from braidflow.kernel.math import fma, maximum, minimum, select
 
@@ -106,7 +107,7 @@ class _Task:
                         (coming + k * tile.rows + offset).prefetch(level=2)
 
                 for sums in by_height(builder, tile, rows - row):
-                    sums.accumulate(count, lambda at, k, start=strip + row: (start + k * width)[at], panel, prefetch)
+                    sums.accumulate(count, strip_reader(strip + row, width), panel, prefetch)
                     sums.hold(self.sums + (point * self.sum_plane + row * tile.columns))
 
     def add_filter(self, sums: Pointer, row: Value, column: Value, count: Value, continues: Value) -> None:
