@@ -36,6 +36,16 @@ class Formula(NamedTuple):
     stored: tuple[int, ...]
     folds: tuple[Fold, ...] = ()
 
+    def read_as(self, count: int) -> list[dtype | None]:
+        """For each of the inputs, the type that all its readers convert it to. A loop can then do that once."""
+        kinds: list[set[dtype | None]] = [set() for _ in range(count)]
+        uses = [pair for step in self.steps for pair in zip(step.operands, step.read_as)]
+        unconverted = [*self.stored, *(index for fold in self.folds for index in fold.operands)]
+        for index, kind in (*uses, *zip(unconverted, itertools.repeat(None))):
+            if index < count:
+                kinds[index].add(kind)
+        return [own.pop() if len(own) == 1 else None for own in kinds]
+
     def __call__(self, *inputs: Value) -> list[Value]:
         """The values to store, then one element's part of each fold's state."""
         registers = list(inputs)

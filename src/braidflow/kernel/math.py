@@ -75,13 +75,13 @@ def is_nan(value: Value) -> Value:
 def maximum(first: Any, second: Any) -> Value:
     """NaN if either is NaN; `first` on a tie."""
     first, second = _builder((first, second)).align(first, second)
-    return select((first < second) | is_nan(second), second, first)
+    return select(is_nan(second), second, select(first < second, second, first))
 
 
 def minimum(first: Any, second: Any) -> Value:
     """NaN if either is NaN; `first` on a tie."""
     first, second = _builder((first, second)).align(first, second)
-    return select((second < first) | is_nan(second), second, first)
+    return select(is_nan(second), second, select(second < first, second, first))
 
 
 def absolute(value: Value) -> Value:

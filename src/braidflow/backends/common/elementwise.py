@@ -57,10 +57,11 @@ def _elementwise(
         for row in builder.range(first_row, minimum(first_row + row_block, rows)):
             starts = [dot([*outer, row], strides[index::count]) for index in range(count)]
             uniforms = [cursor.uniform(start) for cursor, start, _ in zip(cursors, starts, read_as)]
+            uniforms = [each if each is None else converted(each, element) for each, element in zip(uniforms, read_as)]
             last_column = minimum(first_column + column_block, columns)
             for column, mask in builder.vectors(first_column, last_column, builder.lanes):
                 values = [
-                    converted(cursor.load(start, column, mask) if uniform is None else uniform, element)
+                    converted(cursor.load(start, column, mask), element) if uniform is None else uniform
                     for cursor, start, uniform, element in zip(cursors, starts, uniforms, read_as)
                 ]
                 results = function(*(value.splat(builder.lanes) for value in values), *constants)

@@ -23,7 +23,7 @@ def fused_outputs(program: Program, fusion: Fusion, order: Sequence[int] | None)
 def compute_fused(program: Program, fusion: Fusion, inputs: Sequence[Operand], order: Sequence[int] | None) -> None:
     stored, reduced = fused_outputs(program, fusion, order)
     if not reduced:
-        return map_elements(program, fusion.formula, stored, inputs)  # type: ignore[arg-type]
+        return map_elements(program, fusion.formula, stored, inputs, (), fusion.formula.read_as(len(inputs)))  # type: ignore[arg-type]
     whole = [each for each in (*stored, *inputs) if each.shape == fusion.shape and 0 not in each.strides]
     guide = positions(fusion.shape, whole[0].strides if whole else strides.dense(fusion.shape))
     return reduce_elements(program, joint_reducer(fusion.formula), reduced, [guide, *inputs], fusion.dims, stored)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from braidflow.backends.common.operand import POSITION, Operand, coalesce
 from braidflow.backends.common.program import Program
@@ -18,6 +18,7 @@ _BITS = {2: dtypes.int16, 4: dtypes.float32, 8: dtypes.float64}
 _BLOCK = 128
 # Below this many elements on either side, most lanes of a block would idle.
 _SHORTEST_SIDE = 3
+_FEW_ROWS = 4
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
@@ -41,9 +42,21 @@ def load_block(source: Pointer, stride: Value, rows: Value, mask: Value | None, 
     return transposed([(source + minimum(rows - 1, row) * stride).load(lanes, mask) for row in range(lanes)])
 
 
+def _interleaved(rows: Sequence[Value]) -> Iterator[Value]:
+    """The columns of a few vectors, end to end."""
+    lanes = rows[0].lanes
+    for first in range(0, len(rows) * lanes, lanes):
+        picks = [divmod(first + lane, len(rows)) for lane in range(lanes)]
+        vector = rows[0]
+        for index, row in enumerate(rows):
+            order = [lanes + column if own == index else lane for lane, (column, own) in enumerate(picks)]
+            vector = vector.shuffle(order, row)
+        yield vector
+
+
 @kernel
-def _transpose(builder: Builder, element: dtype, outer_rank: int) -> None:
-    """The source runs along columns and the destination along rows."""
+def _transpose(builder: Builder, element: dtype, outer_rank: int, few_rows: int) -> None:
+    """The source runs along columns and the destination along rows, which with `few_rows` lie end to end."""
     source, destination = builder.buffer("source", element), builder.buffer("destination", element)
     grid = builder.integers("grid", outer_rank + 2)
     rows, columns, source_stride, destination_stride, units, task_units = builder.integers("extents", 6)
@@ -53,7 +66,16 @@ def _transpose(builder: Builder, element: dtype, outer_rank: int) -> None:
     for unit in builder.range(first_unit, minimum(first_unit + task_units, units)):
         *outer, row_index, column_index = unravel(unit, grid)
         read, written = source + dot(outer, strides[0::2]), destination + dot(outer, strides[1::2])
-        for column in builder.range(column_index * _BLOCK, minimum((column_index + 1) * _BLOCK, columns), lanes):
+        first, last = column_index * _BLOCK, minimum((column_index + 1) * _BLOCK, columns)
+        if few_rows:
+            # A masked store for each column would be several times slower.
+            whole = first + ((last - first) & -lanes)
+            for column in builder.range(first, whole, lanes):
+                lines = [(read + (row * source_stride + column)).load(lanes) for row in range(few_rows)]
+                for index, vector in enumerate(_interleaved(lines)):
+                    (written + column * few_rows + index * lanes).store(vector)
+            first = whole
+        for column in builder.range(first, last, lanes):
             width = minimum(columns - column, lanes)
             for row, mask in builder.vectors(row_index * _BLOCK, minimum((row_index + 1) * _BLOCK, rows), lanes):
                 corner = read + (row * source_stride + column)
@@ -91,7 +113,7 @@ def try_copy(program: Program, destination: Operand, source: Operand) -> bool:
     grid = [*(size for size, _ in dims), ceil_divide(rows, _BLOCK), ceil_divide(columns, _BLOCK)]
     units, task_units = math.prod(grid), _BLOCK**2 // (min(rows, _BLOCK) * min(columns, _BLOCK))
     program.launch(
-        _transpose(_BITS[source.dtype.itemsize], len(dims)),
+        _transpose(_BITS[source.dtype.itemsize], len(dims), rows if rows == destination_stride <= _FEW_ROWS else 0),
         ceil_divide(units, task_units),
         source=source,
         destination=destination,

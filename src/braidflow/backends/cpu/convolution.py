@@ -179,11 +179,14 @@ def _input_gradient(
         bias = bias and arranged(program, bias, None, result.dtype)
         run, columns, length = weight.shape[0] // form.groups, weight.shape[1], _row_length(weight)
         groups = Batch(form.groups, run, run * length, columns, columns)
-        for part, window in _phases(result, grad, weight, form):
+        # A phase for every other pixel of a row would fetch its neighbours from memory too.
+        spread = form.stride[-1] if _is_depthwise(weight, form) and depthwise.can_spread(weight, form.stride[-1]) else 1
+        phased = form._replace(stride=(*form.stride[:-1], form.stride[-1] // spread))
+        for part, window in _phases(result, grad, weight, phased):
             if not window.taps and not isinstance(part, Unwritten):
                 copy(program, part, 0 if bias is None else bias.along(1, part.ndim))
             elif _is_depthwise(weight, form):
-                depthwise.convolve(program, part, grad, window, weight, bias)
+                depthwise.convolve(program, part, grad, window, weight, bias, spread)
             else:
                 _multiply(program, part, grad, window, weight.window((run, columns), (length, 1)), bias, groups)
 

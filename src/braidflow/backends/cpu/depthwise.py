@@ -34,18 +34,26 @@ _MOST_PIECES = 64
 
 
 class _Strip(NamedTuple):
-    """Along the last dimension: its pixels, how far the source moves between them, and the shifts of a line's taps."""
+    """Pixels along the last dimension. A tap reads the source at (pixel * step + shift) / spread, if that is whole."""
 
     pixels: int
     step: int
     shifts: Shape
+    spread: int
+
+    @property
+    def advance(self) -> int:
+        """How far the source moves between strips."""
+        return self.pixels * self.step // self.spread
 
     @property
     def reads(self) -> dict[int, list[tuple[int, int]]]:
         """For each place in a line of the source, the pixels and taps that use it."""
         uses: dict[int, list[tuple[int, int]]] = {}
         for pixel, (tap, shift) in itertools.product(range(self.pixels), enumerate(self.shifts)):
-            uses.setdefault(pixel * self.step + shift, []).append((pixel, tap))
+            place, rest = divmod(pixel * self.step + shift, self.spread)
+            if not rest:
+                uses.setdefault(place, []).append((pixel, tap))
         return dict(sorted(uses.items()))
 
 
@@ -85,6 +93,16 @@ class _Walk:
             value = (self.builder.pointer_at(address, self.element) + channel).load(self.lanes, mask)
             yield from ((pixel, tap, value) for pixel, tap in uses)
 
+    def prefetch(self, entry: Pointer, channel: Value) -> None:
+        """The next strip's part of the lines that no earlier row has read. The processor does not follow this walk."""
+        walker, places = self.walker, self.strip.advance
+        fresh = minimum(self.lines, walker.steps[-2] if walker.rank > 1 else 1)
+        for line in self.builder.range(self.lines - fresh, self.lines):
+            middle = entry[(line * len(self.strip.reads) + 1 + len(self.strip.reads) // 2) * _BLOCK]
+            start = self.builder.pointer_at(middle, self.element) + (places * walker.strides[-1] + channel * places)
+            for place in range(places):
+                (start + place * 2 * self.lanes).prefetch(level=2)
+
     def vectors(self, ragged: bool) -> Iterator[tuple[Value, Value | None]]:
         if ragged:
             return self.builder.vectors(0, self.channels, self.lanes)
@@ -113,7 +131,8 @@ def _depthwise(
             places[first + pixel] = (entry[0] >> (element.itemsize.bit_length() - 1)) + pixel * walk.stride
         for channel, mask in walk.vectors(ragged):
             with builder.when(channel % tile.columns == 0):
-                finisher.prefetch((places + first).__getitem__, pixels, channel)
+                walk.prefetch(entry, channel)
+                finisher.prefetch(lambda row: places[first + row] + strip.pixels * walk.stride, pixels, channel)  # noqa: B023
             sums = [builder.variable(0, tile.dtype, lanes) for _ in range(strip.pixels)]
             for line in builder.range(walk.lines):
                 own = offsets + line * len(strip.shifts)
@@ -141,6 +160,12 @@ def _depthwise_weight_grad(
     for entry, pixels, _ in walk:
         first = builder.pointer_at(entry[0], element)
         for channel, mask in walk.vectors(ragged):
+            with builder.when(channel % (2 * lanes) == 0):
+                walk.prefetch(entry, channel)
+                for pixel in range(strip.pixels):
+                    (first + (strip.pixels * walk.stride + channel * strip.pixels) + pixel * 2 * lanes).prefetch(
+                        level=2
+                    )
             steps = [minimum(pixel, pixels - 1) if overhangs else pixel for pixel in range(strip.pixels)]
             grads = [(first + channel + step * walk.stride).load(lanes, mask) for step in steps]
             for line in builder.range(walk.lines):
@@ -154,7 +179,7 @@ def _depthwise_weight_grad(
 
 
 class _Launch:
-    def __init__(self, program: Program, window: Window, element: dtype, channels: int) -> None:
+    def __init__(self, program: Program, window: Window, element: dtype, channels: int, spread: int = 1) -> None:
         self.program, self.channels, self.width, self.stride = (
             program,
             channels,
@@ -163,17 +188,18 @@ class _Launch:
         )
         self.ragged = channels % current_target().lanes(dtypes.arithmetic_type(element)) != 0
         self.taps, step = sorted(window.taps), window.steps[-1]
-        shifts = sorted({tap[-2] for tap in self.taps})
-        shifts = shifts if 0 < len(shifts) <= _LONGEST_LINE else [0]
+        shifts = tuple(sorted({tap[-2] for tap in self.taps}))
+        is_unrolled = 0 < len(shifts) <= _LONGEST_LINE
         # A strip costs about two pixels more than it has.
-        pixels = min(range(_MOST_PIXELS, 0, -1), key=lambda count: ceil_divide(self.width, count) * (count + 2))
-        self.strip = _Strip(pixels, step, tuple(shift - shifts[0] for shift in shifts))
-        self.lines = self.taps[:: len(shifts)]
+        counts = range(_MOST_PIXELS // spread * spread, 0, -spread)
+        pixels = min(counts, key=lambda count: ceil_divide(self.width, count) * (count + 2))
+        self.strip = _Strip(pixels, step, shifts if is_unrolled else (0,), spread)
+        self.lines = [(*tap[:-2], 0 if is_unrolled else tap[-2]) for tap in self.taps[:: len(self.strip.shifts)]]
         self.window = window._replace(
             counts=(*window.counts[:-1], ceil_divide(self.width, pixels)),
             row_strides=(*window.row_strides[:-1], self.stride * pixels),
-            steps=(*window.steps[:-1], step * pixels),
-            taps=[(*line[:-2], line[-2] + place, 0) for line in self.lines for place in self.strip.reads],
+            steps=(*window.steps[:-1], self.strip.advance),
+            taps=[(*line[:-1], line[-1] + place, 0) for line in self.lines for place in self.strip.reads],
         )
         # In 64-bit words: the table and the zeros.
         self.used = round_up((len(self.window.taps) + 1) * _BLOCK + channels + 16, 8)
@@ -191,14 +217,27 @@ class _Launch:
         self.program.launch(built, self.tasks, scratch, extents=extents, **self.window.arguments(), **arguments)
 
 
+def can_spread(weight: Operand, stride: int) -> bool:
+    return weight.shape[-1] <= _LONGEST_LINE and stride <= _MOST_PIXELS // 2
+
+
 def convolve(
-    program: Program, result: Operand, source: Operand, window: Window, weight: Operand, bias: Operand | None
+    program: Program,
+    result: Operand,
+    source: Operand,
+    window: Window,
+    weight: Operand,
+    bias: Operand | None,
+    spread: int = 1,
 ) -> None:
-    """The weight is contiguous in channels, at each tap's offset."""
+    """The weight is contiguous in channels, at each tap's offset.
+
+    The window sees the source's last dimension with `spread` - 1 gaps after each pixel.
+    """
     channels = weight.shape[0]
     result = result if isinstance(result, Unwritten) else rounding(program, result, channels)
     epilogue: Any = result.epilogue
-    launch = _Launch(program, window, result.dtype, channels)
+    launch = _Launch(program, window, result.dtype, channels, spread)
     if epilogue.form.terms:
         # Each task's sums are written and read once more.
         launch.task_strips *= 4

@@ -75,26 +75,36 @@ class WindowWalker:
         """
         builder, itemsize = self.builder, source.dtype.itemsize
         lanes = builder.target.lanes(dtypes.int64)
+        # Most processors cannot divide or multiply vectors of int64. Float64 is exact for any real tensor's size.
+        counts, strides, row_strides, steps, (last,) = (
+            [each.cast(dtypes.float64) for each in values]
+            for values in (self.counts, self.strides, self.row_strides, self.steps, [first + count - 1])
+        )
         for row in builder.range(0, pitch, lanes):
-            index = first + minimum(builder.iota(lanes) + row, count - 1)
+            index = minimum(builder.iota(lanes, dtypes.float64) + (first + row).cast(dtypes.float64), last)
             coordinates: list[Value] = []
-            for size in reversed(self.counts[1:]):
-                # There is no vector integer division; in float64 this is exact for any real tensor's size.
-                outer = floor((index.cast(dtypes.float64) + 0.5) / size.cast(dtypes.float64)).cast(dtypes.int64)
+            for size in reversed(counts[1:]):
+                outer = floor((index + 0.5) / size)
                 coordinates.insert(0, index - outer * size)
                 index = outer
             (table + row).store(
-                on_grid.address() + dot([index, *coordinates], self.row_strides) * on_grid.dtype.itemsize
+                on_grid.address() + _whole(dot([index, *coordinates], row_strides)) * on_grid.dtype.itemsize
             )
-            corner = [coordinate * step for coordinate, step in zip(coordinates, self.steps)]
-            base = source.address() + dot([index, *corner], self.strides) * itemsize
+            corner = [coordinate * step for coordinate, step in zip(coordinates, steps)]
+            base = source.address() + _whole(dot([index, *corner], strides)) * itemsize
             for tap in builder.range(self.tap_count):
                 shifts = [self.taps[tap * (self.rank + 1) + dim] for dim in range(self.rank)]
                 address = base + dot(shifts, self.strides[1:]) * itemsize
                 for start, shift, limit in zip(corner, shifts, self.limits):
-                    inside = (start + shift).cast(dtypes.uint64) < limit.cast(dtypes.uint64)
+                    inside = (_whole(start) + shift).cast(dtypes.uint64) < limit.cast(dtypes.uint64)
                     address = select(inside, address, zeros.address())
                 (table + ((tap + 1) * pitch + row)).store(address)
+
+
+def _whole(value: Value) -> Value:
+    """Adding this constant leaves a whole number under 2^51 in the lowest bits."""
+    shifter = value.builder.constant(1.5 * 2**52, dtypes.float64)
+    return (value + shifter).bitcast(dtypes.int64) - shifter.bitcast(dtypes.int64)
 
 
 def clear(builder: Builder, start: Pointer, count: Value) -> None:

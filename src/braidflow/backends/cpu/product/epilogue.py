@@ -109,11 +109,12 @@ class Finisher:
         # Two vectors at once give the processor a second chain of work.
         self.lanes = tile.lanes * (1 if tile.vectors % 2 else 2)
         self.sides: list[Any] = []
+        read_as = form.formula.read_as(1 + len(form.inputs))[1:]
         for index, (reach, element) in enumerate(form.inputs):
             name = f"side{index}"
             if reach == "number":
                 number = (builder.real if element.is_floating_point else builder.integer)(name)
-                self.sides.append(number.cast(element).splat(self.lanes))
+                self.sides.append(number.cast(element).cast(read_as[index] or element).splat(self.lanes))
             else:
                 pointer = builder.buffer(name, element)
                 self.sides.append(
