@@ -16,8 +16,9 @@ from braidflow.backends.cpu.product.epilogue import Unwritten
 from braidflow.backends.cpu.window import Window
 from braidflow.core.convolution import Convolution
 from braidflow.core.dtypes import dtype
+from braidflow.core.meta import TensorMeta
 from braidflow.core.shapes import Shape, ceil_divide, replaced
-from braidflow.core.strides import channels_last_order
+from braidflow.core.strides import channels_last_order, dense
 
 # With fewer input channels than this, a tap's run is too short for the microkernel's loop.
 _FEW_CHANNELS = 16
@@ -55,6 +56,21 @@ def reads_whole_rows(weight_shape: Sequence[int], form: Convolution) -> bool:
     return form.groups == 1 and weight_shape[1] < _FEW_CHANNELS and weight_shape[-1] > 1 and form.dilation[-1] == 1
 
 
+def _taps(weight: Operand, extents: Shape, dilation: Shape, padding: Shape) -> list[Shape]:
+    return [
+        (*(index * step - pad for index, step, pad in zip(position, dilation, padding)), _offset(position, weight))
+        for position in itertools.product(*map(range, extents))
+    ]
+
+
+def uses_winograd(result: TensorMeta, weight: TensorMeta, form: Convolution) -> bool:
+    filters = Operand(0, weight.dtype, tuple(weight.shape), dense(weight.shape))
+    taps = _taps(filters, filters.shape[2:], form.dilation, form.padding)
+    window = Window(replaced(result.shape, 1), (), (), steps=form.stride, taps=taps)
+    is_plain = form.groups > 1 or reads_whole_rows(weight.shape, form)
+    return not is_plain and winograd.is_faster(window, weight.dtype, weight.shape[1], weight.shape[0])
+
+
 def forward_window(
     program: Program,
     source: Operand,
@@ -71,11 +87,7 @@ def forward_window(
         extents, padding, run = (*extents[:-1], 1), (*padding[:-1], 0), run * extents[-1]
     else:
         source = _channels_last(program, source, element)
-    taps = [
-        (*(index * step - pad for index, step, pad in zip(position, form.dilation, padding)), _offset(position, weight))
-        for position in itertools.product(*map(range, extents))
-    ]
-    counts = replaced(on_grid.shape, 1)
+    counts, taps = replaced(on_grid.shape, 1), _taps(weight, extents, form.dilation, padding)
     return (
         source,
         Window(counts, _pixel_strides(source), _pixel_strides(on_grid), source.shape[2:], form.stride, taps),

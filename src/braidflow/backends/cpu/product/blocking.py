@@ -28,6 +28,8 @@ _PACKING_COST, _PIECE_COST = 20, 40
 _STRAGGLE = 0.5
 # The rows of a task stay in the cache while the panels of a packed weight pass by.
 _MOST_PREPACKED_ROWS = 200
+# The least that a task streams, and the most sums that it keeps in the first cache for each row.
+_STREAMED_ELEMENTS, _MOST_STREAMED_COLUMNS = 1 << 16, 2048
 
 _cores = functools.cache(usable_cores)
 
@@ -114,3 +116,9 @@ def block_prepacked(target: Target, tile: Tile, groups: int, rows: int, columns:
     )
     column_parts = min(panels, ceil_divide(wanted, row_parts))
     return round_up(ceil_divide(rows, row_parts), tile.rows), ceil_divide(panels, column_parts) * tile.columns
+
+
+def block_streamed(depth: int, columns: int, transposes: bool) -> int:
+    """A task's columns. Where the matrix runs along them, a narrow block would read memory in short pieces."""
+    tasks = min((8 if transposes else 1) * _cores(), ceil_divide(depth * columns, _STREAMED_ELEMENTS))
+    return even_block(columns, min(ceil_divide(columns, tasks) + 15, _MOST_STREAMED_COLUMNS), 16)

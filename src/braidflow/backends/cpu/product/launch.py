@@ -14,6 +14,7 @@ from braidflow.backends.common.reduction import reduce_elements
 from braidflow.backends.cpu.product import kernels
 from braidflow.backends.cpu.product.blocking import Blocking, block_product, block_transposed
 from braidflow.backends.cpu.product.epilogue import Unwritten, rounding
+from braidflow.backends.cpu.product.streaming import is_streamed, multiply_streamed
 from braidflow.backends.cpu.product.tile import Tile, choose_tile, is_paired
 from braidflow.backends.cpu.window import Window
 from braidflow.core import dtypes
@@ -102,6 +103,8 @@ def multiply(
     batches = math.prod(each.size for each in batch)
     if not window.rows * columns * batches:
         return
+    if batches == 1 and is_streamed(window, right):
+        return multiply_streamed(program, result, left, window, right, bias)
     tile = choose_tile(target, result.dtype, columns)
     if result.dtype is not tile.dtype and not isinstance(result, Unwritten):
         result = rounding(program, result, columns)
