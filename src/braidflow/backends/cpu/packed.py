@@ -7,6 +7,7 @@ import math
 from braidflow.backends.common.elementwise import arranged, copy
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
+from braidflow.backends.cpu import winograd
 from braidflow.backends.cpu.convolution import forward_window, reads_whole_rows, simplified
 from braidflow.backends.cpu.matmul import Ending, product_schedule
 from braidflow.backends.cpu.product.prepacked import Panels, multiply_prepacked
@@ -54,6 +55,9 @@ def _convolution(
         filters = weight.window(shape, dense(shape, order))
         source, window, _ = forward_window(program, input, result, filters, form, input.dtype, padding)
         source, bias = _with_slack(program, source, panels), bias and arranged(program, bias)
+        if panels == winograd.panels_of(*shape[:2]) and winograd.is_faster(window, input.dtype, *shape[1::-1]):
+            matrix = weight.window(shape[1::-1], (0, 0))
+            return winograd.convolve(program, result, source, window, matrix, bias, is_packed=True)
         multiply_prepacked(program, result, source, simplified(window), weight, panels, bias, padding, shape[1])
 
 

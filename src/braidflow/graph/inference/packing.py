@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from braidflow.backends.cpu import winograd
 from braidflow.backends.cpu.convolution import uses_winograd
 from braidflow.backends.cpu.packed import panels_for
 from braidflow.backends.cpu.product.prepacked import Panels
@@ -12,7 +13,6 @@ from braidflow.core.convolution import Convolution
 from braidflow.core.devices import CPU
 from braidflow.core.meta import TensorMeta
 from braidflow.core.op import Op
-from braidflow.core.strides import memory_format
 from braidflow.graph.inference.weights import Constants, Weights
 from braidflow.graph.ir import Computation, Node, Value
 from braidflow.ops.convolution import CONVOLUTION
@@ -69,11 +69,9 @@ def pack_weights(computation: Computation, weights: Weights) -> Computation:
         if not is_packable(node) or node.inputs[1] not in known or node.inputs[0] in known:
             return node
         input, weight, bias = node.inputs
-        if (form := form_of(node)) and uses_winograd(node.outputs[0].meta, weight.meta, form):
-            # That kernel packs as it transforms.
-            made = known.derived(weight, "channels_last", lambda tensor: tensor.contiguous(memory_format.channels_last))
-            return node._replace(inputs=(input, Value(made._layout, made), bias))
-        panels = panels_for(dtypes.float32, tuple(weight.meta.shape), form_of(node))
+        shape, form = tuple(weight.meta.shape), form_of(node)
+        is_winograd = form is not None and uses_winograd(node.outputs[0].meta, weight.meta, form)
+        panels = winograd.panels_of(*shape[:2]) if is_winograd else panels_for(dtypes.float32, shape, form)
         made = known.derived(weight, panels, lambda tensor: packed(tensor, panels))
         return packed_node(node, input, made, panels, bias, node.outputs[0])
 

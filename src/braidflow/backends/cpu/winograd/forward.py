@@ -9,13 +9,13 @@ from typing import Any
 
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
-from braidflow.backends.cpu.product import packing
 from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten, rounding
 from braidflow.backends.cpu.product.kernels import row_prefetcher, row_reader
 from braidflow.backends.cpu.product.tile import Accumulators, Tile, by_height
 from braidflow.backends.cpu.window import Window, clear
 from braidflow.backends.cpu.winograd import transforms
+from braidflow.backends.cpu.winograd.filters import CHUNK, Filters, Order, plane_size
 from braidflow.backends.cpu.winograd.tiles import (
     FILTER_SIDE,
     PATCH_SIDE,
@@ -36,8 +36,6 @@ from braidflow.core.shapes import ceil_divide, round_up
 from braidflow.kernel import Builder, Pointer, Value, kernel
 from braidflow.kernel.math import minimum, select
 
-# Channels summed between two visits to a tile's sums.
-_CHUNK = 64
 # Tiles that share the cost of transforming the weights.
 _BLOCK = 64
 # Results that an epilogue sums in their own precision.
@@ -45,28 +43,19 @@ _FINISHED_TOGETHER = 32
 
 
 class _Task:
-    def __init__(self, builder: Builder, tile: Tile, element: dtype, transposes: bool) -> None:
-        self.builder, self.tile, self.transposes, self.tiles = builder, tile, transposes, Tiles(builder)
-        self.run, columns, block, panels, self.stride = builder.integers("extents", 5)
+    def __init__(self, builder: Builder, tile: Tile, element: dtype, order: Order) -> None:
+        self.builder, self.tile, self.tiles = builder, tile, Tiles(builder)
+        self.run, columns, block, panels = builder.integers("extents", 4)
         self.block_index, panel = divmod(builder.task, panels)
         self.first, self.first_column = self.block_index * block, panel * tile.columns
         self.count = minimum(self.tiles.count - self.first, block)
         self.columns = minimum(columns - self.first_column, tile.columns)
-        self.weights, self.taps = builder.buffer("weights", element), builder.table("taps")
-        (
-            self.patches,
-            self.slots,
-            self.places,
-            self.zeros,
-            self.raw,
-            self.filters,
-            self.sums,
-            self.results,
-            self.inputs,
-        ) = regions(builder, *[int64] * 3, *[float32] * 6)
-        # Each of the three has a plane for each point, and the inputs have 36 planes for each chunk.
-        self.input_plane, self.sum_plane = block * _CHUNK + PLANE_GAP, block * tile.columns + PLANE_GAP
-        self.filter_plane = _CHUNK * tile.columns + PLANE_GAP
+        self.patches, self.slots, self.places, self.zeros, space, self.sums, self.results, self.inputs = regions(
+            builder, *[int64] * 3, *[float32] * 5
+        )
+        self.filters = Filters(builder, tile, element, order, self.first_column, self.columns, self.run, space)
+        # The sums have a plane for each point, and the inputs one for each chunk and point.
+        self.input_plane, self.sum_plane = block * CHUNK + PLANE_GAP, block * tile.columns + PLANE_GAP
 
     def tabulate_results(self, origin: Value) -> Value:
         """Gives each result a slot, and counts them. Those outside the image share the slot after the last."""
@@ -90,7 +79,7 @@ class _Task:
                 )
 
     def _transform_patch(self, index: Value, channel: Value, mask: Value | None) -> None:
-        start = self.inputs + (channel // _CHUNK * POINTS * self.input_plane + index * _CHUNK + channel % _CHUNK)
+        start = self.inputs + (channel // CHUNK * POINTS * self.input_plane + index * CHUNK + channel % CHUNK)
         transforms.PATCH.apply(
             self.builder,
             lambda row, column: (self._pixel(index, row, column) + channel).load(self.builder.lanes, mask),
@@ -100,48 +89,15 @@ class _Task:
     def _pixel(self, index: Value, row: Any, column: Any) -> Pointer:
         return self.builder.pointer_at((self.patches + index * POINTS + column)[row * PATCH_SIDE], float32)
 
-    def _corner(self, tap: Value, start: Value, column: Value) -> Pointer:
-        outer, inner = (column, start) if self.transposes else (start, column)
-        return self.weights + (self.taps[tap] + outer * self.stride + inner)
-
-    def pack_weights(self, start: Value, depth: Value) -> None:
-        for tap in self.builder.range(TAPS):
-            corner, panel = self._corner(tap, start, self.first_column), self.raw + tap * self.filter_plane
-            packing.pack_matrix(
-                self.builder, self.tile, panel, depth, corner, self.stride, depth, self.columns, self.transposes
-            )
-
-    def transform_weights(self, depth: Value) -> None:
-        builder, plane = self.builder, self.filter_plane
-        for at in builder.range(0, depth * self.tile.columns, builder.lanes):
-            raw, filters = self.raw + at, self.filters + at
-            transforms.FILTER.apply(
-                builder,
-                lambda row, column, raw=raw: (raw + column * plane + row * FILTER_SIDE * plane).load(builder.lanes),
-                lambda row, column, value, filters=filters: (
-                    filters + row * (PATCH_SIDE * plane) + column * plane
-                ).store(value),
-            )
-
-    def prefetch_weights(self, point: Value, start: Value) -> None:
-        """A 36th of the next chunk, which after the last is the first of the next panel."""
-        is_last = start + _CHUNK >= self.run
-        column = self.first_column + is_last.cast(int64) * self.tile.columns
-        corner = self._corner(point >> 2, select(is_last, 0, start + _CHUNK), column)
-        lines, length = (self.tile.columns, _CHUNK) if self.transposes else (_CHUNK, self.tile.columns)
-        for line in self.builder.range(point & 3, lines, 4):
-            for offset in range(0, length, 64 // corner.dtype.itemsize):
-                (corner + line * self.stride + offset).prefetch(level=2)
-
-    def multiply(self, point: Value, start: Value, depth: Value) -> None:
-        tile, panel = self.tile, self.filters + point * self.filter_plane
+    def multiply(self, point: Value, panel: Pointer, start: Value, depth: Value) -> None:
+        tile = self.tile
         for row in self.builder.range(0, self.count, tile.rows):
-            inputs = self.inputs + ((start // _CHUNK * POINTS + point) * self.input_plane + row * _CHUNK)
+            inputs = self.inputs + ((start // CHUNK * POINTS + point) * self.input_plane + row * CHUNK)
             held = self.sums + (point * self.sum_plane + row * tile.columns)
             for sums in by_height(self.builder, tile, self.count - row):
-                prefetch = row_prefetcher(tile, inputs + 2 * tile.rows * _CHUNK)
+                prefetch = row_prefetcher(tile, inputs + 2 * tile.rows * CHUNK)
                 sums.accumulate(
-                    depth, row_reader(tile, [inputs + at * _CHUNK for at in range(sums.height)]), panel, prefetch
+                    depth, row_reader(tile, [inputs + at * CHUNK for at in range(sums.height)]), panel, prefetch
                 )
                 with self.builder.when(start > 0):
                     sums.add_held(held)
@@ -175,7 +131,7 @@ class _Task:
             for tap in builder.range(TAPS):
                 down, across = divmod(tap, FILTER_SIDE)
                 pixels = [self._pixel(index, row + down, across + column) + start for column in range(SIDE)]
-                sums.accumulate(depth, row_reader(tile, pixels), self.raw + tap * self.filter_plane)
+                sums.accumulate(depth, row_reader(tile, pixels), self.filters.at_tap(tap))
             for column, vectors in enumerate(sums.rows):
                 for at, total in zip(range(0, tile.columns, tile.lanes), vectors):
                     result = self.results + self.slots[line * SIDE + column] + at
@@ -184,9 +140,9 @@ class _Task:
 
 @kernel
 def _winograd(
-    builder: Builder, tile: Tile, element: dtype, transposes: bool, has_bias: bool, form: Form, ragged: bool
+    builder: Builder, tile: Tile, element: dtype, order: Order, has_bias: bool, form: Form, ragged: bool
 ) -> None:
-    task, noted = _Task(builder, tile, element, transposes), builder.scratch(int64)
+    task, noted = _Task(builder, tile, element, order), builder.scratch(int64)
     source, origin = builder.buffer("source", float32), builder.integer("origin")
     bias = builder.buffer("bias", element) + task.first_column if has_bias else None
     finisher = Finisher(builder, form, tile, task.first_column, task.columns, task.block_index)
@@ -201,18 +157,20 @@ def _winograd(
         return lambda row: task.places[first + row] + task.first_column
 
     for attempt in builder.range(2):
-        for start in builder.range(0, task.run, _CHUNK):
-            depth = minimum(task.run - start, _CHUNK)
-            task.pack_weights(start, depth)
+        for start in builder.range(0, task.run, CHUNK):
+            depth = minimum(task.run - start, CHUNK)
+            task.filters.fetch(start, depth)
             with builder.rarely(attempt == 1):
                 task.sum_plainly(start, depth)
             with builder.when(attempt == 0):
-                task.transform_weights(depth)
                 for point in builder.range(POINTS):
-                    task.prefetch_weights(point, start)
+                    row, column = divmod(point, PATCH_SIDE)
+                    with builder.when(column == 0):
+                        task.filters.transform_row(row, depth)
+                    task.filters.prefetch(point, start)
                     with builder.when(start + depth >= task.run):
                         finisher.prefetch(places(point * share), minimum(results - point * share, share), zero)
-                    task.multiply(point, start, depth)
+                    task.multiply(point, task.filters.at_point(column), start, depth)
         builder.break_if(attempt == 1)
         builder.break_if(~task.transform_sums())
     for first in builder.range(0, results, _FINISHED_TOGETHER):
@@ -221,22 +179,30 @@ def _winograd(
 
 
 def convolve(
-    program: Program, result: Operand, source: Operand, window: Window, weights: Operand, bias: Operand | None
+    program: Program,
+    result: Operand,
+    source: Operand,
+    window: Window,
+    weights: Operand,
+    bias: Operand | None,
+    is_packed: bool = False,
 ) -> None:
-    """As `product.multiply`, for a window that `is_faster` accepts."""
+    """As `product.multiply`, for a window that `is_faster` accepts. Packed weights are as `panels_of` says."""
     (run, columns), tile, tiles = weights.shape, register_tile(), tile_count(window)
     result = result if isinstance(result, Unwritten) else rounding(program, result, columns)
     epilogue: Any = result.epilogue
     panels, products = ceil_divide(columns, tile.columns), tiles * POINTS * run * columns
     block = even_block(tiles, min(_BLOCK, max(tiles * panels // wanted_tasks(products), 4 * tile.rows)), tile.rows)
     blocks, transposes = ceil_divide(tiles, block), columns > 1 and weights.strides[1] != 1
+    order = "packed" if is_packed else "inputs" if transposes else "outputs"
     program.operations += 2 * window.rows * TAPS * run * columns
     program.work += products // 16
-    filter_plane, slots = _CHUNK * tile.columns + PLANE_GAP, block * PIXELS + 1
+    slots = block * PIXELS + 1
     program.launch(
-        _winograd(tile, result.dtype, transposes, bias is not None, epilogue.form, run % tile.lanes != 0),
+        _winograd(tile, result.dtype, order, bias is not None, epilogue.form, run % tile.lanes != 0),
         blocks * panels,
-        extents=(run, columns, block, panels, weights.strides[transposes]),
+        extents=(run, columns, block, panels),
+        stride=round_up(run, CHUNK) * TAPS if is_packed else weights.strides[transposes],
         source=source,
         weights=weights,
         bias=bias,
@@ -249,10 +215,9 @@ def convolve(
             2 * slots,
             2 * slots,
             round_up(run, tile.lanes),
-            TAPS * filter_plane,
-            POINTS * filter_plane,
+            (TAPS + PATCH_SIDE) * plane_size(tile),
             POINTS * (block * tile.columns + PLANE_GAP),
             slots * tile.columns,
-            POINTS * (block * _CHUNK + PLANE_GAP) * ceil_divide(run, _CHUNK),
+            POINTS * (block * CHUNK + PLANE_GAP) * ceil_divide(run, CHUNK),
         ),
     )

@@ -1,7 +1,7 @@
 """The transforms of one line of values. A tile's transform applies one along its columns and then along its rows.
 
-A line is taken as a polynomial and evaluated at 0, +-NEAR, +-FAR and infinity. These points round about a third as
-much as the usual 1 and 2 do, and are as exact in binary.
+A line is taken as a polynomial and evaluated at 0, +-NEAR, +-FAR and infinity. Points on both sides of one
+keep the powers close together, and so the rounding small.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def _patch(line: Line) -> Line:
     return first, *near, *far, last
 
 
-def _filter(line: Line) -> Line:
+def filter_line(line: Line) -> Line:
     near, far = (
         _both_signs(fma(line[2], point**2, line[0]) * (1 / divisor), line[1], point / divisor)
         for point, divisor in _DIVISORS.items()
@@ -97,10 +97,22 @@ def _filter_gradient(line: Line) -> Line:
     )
 
 
+def combination(line: Line, factors: Line) -> Value:
+    return fma(line[2], factors[2], fma(line[1], factors[1], line[0] * factors[0]))
+
+
+# `filter_line` as a matrix: for each of its inputs, the factor at each point.
+FILTER_FACTORS = [
+    [
+        (power == 0) / _AT_ZERO,
+        *((sign * point) ** power / divisor for point, divisor in _DIVISORS.items() for sign in (1, -1)),
+        float(power == 2),
+    ]
+    for power in range(3)
+]
 PATCH = Transform(6, 6, _patch)
-FILTER = Transform(3, 6, _filter)
 RESULT = Transform(6, 4, _result)
-# The transposes of the last two.
+# The transposes of that and of `filter_line`.
 RESULT_GRADIENT = Transform(4, 6, _result_gradient)
 FILTER_GRADIENT = Transform(6, 3, _filter_gradient)
 
