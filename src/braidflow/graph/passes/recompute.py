@@ -5,15 +5,19 @@ That applies to the regions that the user marked, and to cheap functions of a va
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from braidflow.graph.ir import Computation, Node, Value, producers
 from braidflow.graph.passes.fusion import is_pointwise
+from braidflow.ops.convolution import WEIGHT_GRAD
 
 _CHEAP = {"batch_norm_apply", "relu", "hardtanh", "leaky_relu", "leaky_relu_from_result", "add", "mul"}
 _LONGEST_CHAIN = 3
 # Smaller values cost little to keep.
 _FEWEST_ELEMENTS = 1 << 15
+# Computing an element again takes as long as about 20 multiply-adds.
+_LEAST_PRODUCTS = 128
 
 
 def _copies(
@@ -54,6 +58,14 @@ def recompute_regions(computation: Computation) -> Computation:
     return computation._replace(nodes=nodes)
 
 
+def _is_light(node: Node) -> bool:
+    """Whether it is a weight gradient that a pass over its image would slow by much."""
+    if node.op is not WEIGHT_GRAD:
+        return False
+    grad, image = (each.meta.numel for each in node.inputs)
+    return grad * math.prod(node.outputs[0].meta.shape[1:]) < _LEAST_PRODUCTS * image
+
+
 def recompute_cheap_values(computation: Computation) -> Computation:
     kept = {value for node in computation.nodes if node.backward for value in node.operands}
     source = producers(node for node in computation.nodes if not node.backward)
@@ -70,7 +82,7 @@ def recompute_cheap_values(computation: Computation) -> Computation:
                 distance[value] = steps
     nodes, shared = [], dict[Value, Value]()
     for node in computation.nodes:
-        if node.backward:
+        if node.backward and not _is_light(node):
             # An elementwise reader gets its own, which is then fused with it and never stored.
             made = {} if is_pointwise(node) else shared
             for value in node.operands:

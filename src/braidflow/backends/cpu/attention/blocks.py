@@ -14,11 +14,12 @@ from braidflow.kernel.math import fma, minimum
 BLOCK = 64
 # The step between the rows of a block whose columns are queries. The gap spreads a column over the cache's sets.
 PITCH = BLOCK + 16
+_ROWS_AHEAD = 8
 
 # From (row, what the destination holds, the product) to what the destination gets.
 Finish = Callable[[Value, Value, Value], Value]
-# From a tile's first row and its height to the part of the sum that is not known to be zero.
-Depth = Callable[[Value, int], tuple[Value | int, Value]]
+# From a tile's first row, its height and its first column, to the part of the sum that is needed and not known to be zero.
+Depth = Callable[[Value, int, Value], tuple[Value | int, Value]]
 
 
 class Matrix(NamedTuple):
@@ -31,6 +32,10 @@ class Matrix(NamedTuple):
 
     def moved(self, row: Value | int, column: Value | int = 0) -> Matrix:
         return self._replace(start=self.at(row, column))
+
+    def prefetch(self, row: Value, column: Value, write: bool = False) -> None:
+        """Some rows ahead. A head's rows are short and far apart, so the processor does not see them coming."""
+        self.at(row + _ROWS_AHEAD, column).prefetch(write)
 
     def turned(self) -> Matrix:
         return Matrix(self.start, self.column_step, self.row_step)
@@ -58,6 +63,7 @@ def copy_rows(
     builder = source.start.builder
     for row in builder.range(rows):
         for column, mask in builder.vectors(0, columns, lanes):
+            destination.prefetch(row, column, write=True)
             place, value = (
                 destination.at(row, column),
                 builder.variable(change(row, source.at(row, column).load(lanes, mask))),
@@ -82,6 +88,8 @@ def copy_turned(
     for row in builder.range(0, padded(rows, tile.columns), lanes):
         for column in builder.range(0, columns, lanes):
             mask = builder.first_lanes(columns - column, lanes)
+            for index in builder.range(lanes):
+                source.prefetch(row + index, column)
             lines = [source.at(minimum(row + index, rows - 1), column).load(lanes, mask) for index in range(lanes)]
             for index, vector in enumerate(transposed([change(line) for line in lines])):
                 place = destination.at(column, row) + index * destination.row_step
@@ -105,7 +113,7 @@ def multiply(
             scalars, panel, corner = left.moved(row), right.moved(0, column), destination.moved(row, column)
             for accumulators in by_height(builder, tile, rows - row):
                 lines = [scalars.moved(index) for index in range(accumulators.height)]
-                for k in builder.range(*depth(row, accumulators.height)):
+                for k in builder.range(*depth(row, accumulators.height, column)):
                     vectors = [panel.at(k, offset).load(tile.lanes) for offset in offsets]
                     for line, sums in zip(lines, accumulators.rows):
                         scalar = line.at(0, k).load().splat(tile.lanes)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from braidflow.backends.cpu.attention.blocks import (
     BLOCK,
     PITCH,
+    Depth,
     Matrix,
     clear,
     copy_rows,
@@ -106,6 +107,7 @@ class _Head:
         whole, tile = width & -self.lanes, self.variant.feature_tile
         for row in self.builder.range(count):
             for column in self.builder.range(0, whole, self.lanes):
+                source.prefetch(row, column)
                 destination.at(row, column).store(source.at(row, column).load(self.lanes))
             for column in self.builder.range(whole, padded(width, tile.columns), self.lanes):
                 mask = self.builder.first_lanes(width - column, self.lanes)
@@ -121,9 +123,8 @@ class _Head:
         builder, tile = self.builder, self.variant.query_tile
         shows, changes = self._survey_mask(queries, keys)
         with builder.when(shows):
-            multiply(
-                tile, self.scores, packed_keys, turned_queries, keys.size, queries.size, lambda *_: (0, self.width)
-            )
+            depth = self.unless_hidden(queries, keys, self.width)
+            multiply(tile, self.scores, packed_keys, turned_queries, keys.size, queries.size, depth)
             if self.mask is not None:
                 with builder.when(changes):
                     mask = self.mask.moved(queries.first, keys.first)
@@ -157,6 +158,11 @@ class _Head:
 
     def on_diagonal(self, queries: _Block, keys: _Block) -> Value:
         return self.causal & (queries.first == keys.first)
+
+    def unless_hidden(self, queries: _Block, keys: _Block, depth: Value) -> Depth:
+        """A tile of keys that all come after its queries sums nothing."""
+        hides, width = self.on_diagonal(queries, keys), self.variant.query_tile.columns
+        return lambda key, _, query: (0, select(hides & (key >= query + width), 0, depth))
 
     def seen_keys(self, queries: _Block, keys: _Block, rows: Value) -> Value:
         """How many of the block's keys its first `rows` queries can see."""
@@ -243,7 +249,7 @@ def attention(builder: Builder, variant: Variant) -> None:
                     packed_values,
                     queries.size,
                     head.value_width,
-                    lambda row, height: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
+                    lambda row, height, _: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
                     lambda row, old, product: fma(old, decays[row], product),
                 )
     for query, mask in builder.vectors(0, count, lanes):
@@ -260,6 +266,7 @@ def _row_products(head: _Head, destination: Pointer, first: Matrix, second: Matr
     for row in builder.range(rows):
         total = builder.variable(0, head.element, lanes)
         for column, mask in builder.vectors(0, head.value_width, lanes):
+            second.prefetch(row, column)
             one, other = (each.at(row, column).load(lanes, mask) for each in (first, second))
             total.value = fma(one, other, total.value)
         destination[row] = total.value.reduce(Value.__add__)
@@ -283,7 +290,7 @@ def _differentiate_softmax(head: _Head, slopes: Matrix, means: Pointer, queries:
 def _add_key_gradient(
     head: _Head, destination: Matrix, weights: Matrix, rows: Matrix, width: Value, queries: _Block, keys: _Block
 ) -> None:
-    def depth(row: Value, height: int) -> tuple[Value, Value]:
+    def depth(row: Value, *_: object) -> tuple[Value, Value]:
         return select(head.on_diagonal(queries, keys), row, 0), queries.size
 
     multiply(head.variant.feature_tile, destination, weights, rows, keys.size, width, depth, _added)
@@ -334,7 +341,7 @@ def attention_backward(builder: Builder, variant: Variant, summed_as: dtype) -> 
                         turned_grads,
                         keys.size,
                         queries.size,
-                        lambda *_: (0, head.value_width),
+                        head.unless_hidden(queries, keys, head.value_width),
                     )
                     _differentiate_softmax(head, slopes, means, queries, keys)
                     _add_key_gradient(
@@ -348,7 +355,7 @@ def attention_backward(builder: Builder, variant: Variant, summed_as: dtype) -> 
                         packed_keys.moved(place),
                         queries.size,
                         head.width,
-                        lambda row, height: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
+                        lambda row, height, _: (0, head.seen_keys(queries, keys, row + height)),  # noqa: B023
                         _added,
                     )
             copy_rows(of_query.moved(queries.first), query_sums, queries.size, head.width, lanes, adds=continues)
