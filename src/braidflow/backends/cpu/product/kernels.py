@@ -79,6 +79,7 @@ def product(
     result = operands["result"] + task.first_column
     walker.tabulate(task.table, task.pitch, task.first_row, task.rows, operands["left"], task.zeros, result)
     right = operands["right"] + (task.first_column * stride if transposes else task.first_column)
+    group = tile.rows if form is None else builder.integer("group")
     # One pass runs even at depth zero, to write the zeros.
     for start in builder.range(0, maximum(task.run, 1), task.depth_block):
         depth = minimum(task.run - start, task.depth_block)
@@ -90,13 +91,14 @@ def product(
                 source += start if transposes else start * stride
                 packing.pack_matrix(builder, tile, panels, panel_size, source, stride, depth, task.columns, transposes)
         task.packed[0] = task.identity
-        for row in builder.range(0, task.rows, tile.rows):
+        for row in builder.range(0, task.rows, group):
+            rows = minimum(task.rows - row, group)
             for column in builder.range(0, task.columns, tile.columns):
                 panel = task.panels + column // tile.columns * panel_size
                 if finisher is None:
                     _write_tile(task, tile, row, column, start, depth, panel, bias)
                 else:
-                    _finish_tile(task, tile, row, column, start, depth, panel, bias, finisher, odd)
+                    _finish_tiles(task, tile, row, rows, column, start, depth, panel, bias, finisher, odd)
 
 
 def _accumulate(
@@ -124,10 +126,11 @@ def _write_tile(
         sums.store(destination, task.rows - row, task.columns - column, start > 0, bias and bias + column)
 
 
-def _finish_tile(
+def _finish_tiles(
     task: Task,
     tile: Tile,
-    row: Value,
+    first_row: Value,
+    rows: Value,
     column: Value,
     start: Value,
     depth: Value,
@@ -136,22 +139,23 @@ def _finish_tile(
     finisher: Finisher,
     odd: bool,
 ) -> None:
-    """A tile waits in scratch memory between the blocks of its depth."""
-    builder, rows, is_last = task.builder, minimum(task.rows - row, tile.rows), start + depth >= task.run
-    held = task.held + select(depth < task.run, row * task.column_block + column * tile.rows, 0)
+    """A group of tiles, one above the other. They wait in scratch memory between the blocks of their depth."""
+    builder, is_last = task.builder, start + depth >= task.run
+    held = task.held + select(depth < task.run, first_row * task.column_block + column * tile.rows, 0)
 
-    def place(index: Value) -> Value:
-        return task.table[row + index] >> (task.operands["result"].dtype.itemsize.bit_length() - 1)
+    def places(first: Value) -> Callable[[Value], Value]:
+        return lambda index: task.table[first + index] >> (task.operands["result"].dtype.itemsize.bit_length() - 1)
 
+    for row in builder.range(0, rows, tile.rows):
+        with builder.when(is_last):
+            finisher.prefetch(places(first_row + row), minimum(rows - row, tile.rows), column)
+        for sums in by_height(builder, tile, rows - row):
+            _accumulate(task, sums, first_row + row, start, depth, panel, odd)
+            with builder.when(start > 0):
+                sums.add_held(held)
+            sums.hold(held + row * tile.columns)
     with builder.when(is_last):
-        finisher.prefetch(place, rows, column)
-    for sums in by_height(builder, tile, rows):
-        _accumulate(task, sums, row, start, depth, panel, odd)
-        with builder.when(start > 0):
-            sums.add_held(held)
-        sums.hold(held)
-    with builder.when(is_last):
-        finisher.finish(held, bias, place, rows, (column, minimum(column + tile.columns, task.columns)))
+        finisher.finish(held, bias, places(first_row), rows, (column, minimum(column + tile.columns, task.columns)))
 
 
 @kernel

@@ -26,6 +26,8 @@ from braidflow.kernel.targets.processor import current_target
 
 # Multiply-adds that take about as long as touching one element does.
 _PRODUCTS_PER_WORK = 16
+# In a product this shallow the epilogue's own costs count, so several tiles share them.
+_SHALLOW, _GROUPED_TILES = 128, 4
 
 SUM_OF_PIECES = Reducer(lambda element: [(element, 0)], add_states)
 
@@ -117,7 +119,10 @@ def multiply(
     if epilogue is not None:
         arguments = epilogue.arguments(ceil_divide(window.rows, blocking.rows))
         arguments["result"] = result.offset * result.dtype.itemsize
-        arguments["held"] = blocking.rows * blocking.columns if blocking.depth < run else tile.rows * tile.columns
+        group = arguments["group"] = tile.rows * (
+            _GROUPED_TILES if taps * run <= min(_SHALLOW, taps * blocking.depth) else 1
+        )
+        arguments["held"] = blocking.rows * blocking.columns if blocking.depth < run else group * tile.columns
     form, odd = epilogue and epilogue.form, run % tile.step != 0
     launch_product(
         program,
