@@ -132,7 +132,8 @@ def _depthwise(
         for channel, mask in walk.vectors(ragged):
             with builder.when(channel % tile.columns == 0):
                 walk.prefetch(entry, channel)
-                finisher.prefetch(lambda row: places[first + row] + strip.pixels * walk.stride, pixels, channel)  # noqa: B023
+                coming = places[first] + strip.pixels * (walk.stride + channel)
+                finisher.prefetch(lambda row, start=coming: start + row * tile.columns, zero + strip.pixels, zero)  # type: ignore[misc]
             sums = [builder.variable(0, tile.dtype, lanes) for _ in range(strip.pixels)]
             for line in builder.range(walk.lines):
                 own = offsets + line * len(strip.shifts)

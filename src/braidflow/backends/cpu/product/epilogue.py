@@ -138,9 +138,9 @@ class Finisher:
         read = [side for side, (reach, _) in zip(self.sides, self.form.inputs) if reach == "whole"]
         for row in self.builder.range(rows):
             start = place(row) + column
-            for index, pointer in enumerate([*read, *self.stored]):
+            for pointer in (*read, *self.stored):
                 for offset in range(0, self.tile.columns, 64 // pointer.dtype.itemsize):
-                    (pointer + start + offset).prefetch(write=index >= len(read))
+                    (pointer + start + offset).prefetch(level=2)
 
     def finish(
         self,
