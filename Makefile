@@ -35,24 +35,17 @@ compatibility: .venv/test.installed
 	$(BIN)/python -m tools.write_compatibility
 
 bench: SYSTEM_PACKAGES += libclblast1
-bench: .venv/test.installed system-packages
-	$(BIN)/python benchmarks/resnet50.py
-	$(BIN)/python benchmarks/resnet50.py --busy --rounds 2
-	$(BIN)/python benchmarks/resnet50.py --network irregular
-	$(BIN)/python benchmarks/eager.py
-	$(BIN)/python benchmarks/sweep.py
-	$(BIN)/python benchmarks/ddp.py
-	$(BIN)/python benchmarks/overheads.py
-	$(BIN)/python benchmarks/graphs.py
-	$(BIN)/python benchmarks/graphs.py --bfloat16
-	$(BIN)/python benchmarks/graphs.py --network gpt
-	$(BIN)/python benchmarks/graphs.py --network mlp
-	$(BIN)/python benchmarks/compiling.py
-	$(BIN)/python benchmarks/planning.py
-	$(BIN)/python benchmarks/zero.py
-	$(BIN)/python benchmarks/lazy_adam.py
-	$(BIN)/python benchmarks/inference.py
-	$(BIN)/python benchmarks/opencl.py
+bench: export PYTHONPATH := build/peers
+bench: .venv/test.installed system-packages libraries build/peers/installed
+	for name in training decoding inference ddp sweep lazy_adam opencl overheads compiling planning zero report; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
+
+# OpenVINO's one further dependency sends usage statistics, and it runs without.
+build/peers/installed: | $(BIN)/python
+	$(BIN)/pip install -q matplotlib
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) openvino==2026.5.1
+	touch $@
 
 system-packages:
 	dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1 || \

@@ -1,7 +1,6 @@
 """Times compiling the ResNet-50 step, how that grows with the op count, and a graph's input check."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,6 +8,7 @@ import time
 import timeit
 
 from networks import resnet50
+from results import Row, record
 from trainer import graph_step
 
 import braidflow as flow
@@ -31,25 +31,22 @@ def in_new_process(cache, depth, batch):
     return float(subprocess.check_output(command, env=os.environ | {"BRAIDFLOW_CACHE_DIR": cache}))
 
 
-def check_microseconds(count):
+def check_seconds(count):
     """What a call does to find its inputs among those that have passed the check."""
     tensors = [flow.ones(index + 1, 3) for index in range(count)]
     passed = {flatten(tensors, {})[1]: None}
-    return min(timeit.repeat(lambda: passed[flatten(tensors, {})[1]], number=10_000, repeat=7)) * 100
+    return [each / 10_000 for each in timeit.repeat(lambda: passed[flatten(tensors, {})[1]], number=10_000, repeat=7)]
 
 
-def main():
+def rows():
     with tempfile.TemporaryDirectory() as cache:
         cold, *warm = (in_new_process(cache, 1, 16) for _ in range(4))
-        print(f"ResNet-50, batch 16: {cold:.2f} s from an empty cache, {statistics.median(warm):.2f} s from a warm one")
-        for depth in (1, 2, 5, 10):
-            seconds = min(in_new_process(cache, depth, 1) for _ in range(3))
-            print(
-                f"{depth:2} times the blocks, batch 1: {seconds:.2f} s, or {seconds / depth:.2f} s for each 16 blocks"
-            )
-    for count in (1, 2, 16):
-        print(f"Checking {count} inputs: {check_microseconds(count) / count:.2f} us a tensor")
+        yield Row("Compiling the ResNet-50 step, empty kernel cache", [cold])
+        deeper = [f"{min(in_new_process(cache, depth, 1) for _ in range(2)):.1f}" for depth in (1, 2, 5, 10)]
+        yield Row("The same, full cache", warm, notes=f"{', '.join(deeper)} s with 1, 2, 5 and 10 times the blocks")
+    for count in (1, 16):
+        yield Row(f"A graph's input check, for each of {count}", [each / count for each in check_seconds(count)])
 
 
 if __name__ == "__main__":
-    print(compile_seconds(*map(int, sys.argv[1:]))) if sys.argv[1:] else main()
+    print(compile_seconds(*map(int, sys.argv[1:]))) if sys.argv[1:] else record("compiling", rows())

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 from networks import NETWORKS, initialize
+from results import against_fastest, record
+from sides import KEEP_MEMORY
 from trainer import eager_step
 
 RANKS = 2
@@ -97,48 +99,35 @@ class Side:
 
 
 def compare(network, batch, rounds):
-    # Imported here, since it brings braidflow, which PyTorch's ranks do without.
-    from resnet50 import KEEP_MEMORY
-
     common = {"network": network, "batch": batch}
     sides = [
         Side("braidflow", "braidflow", **common),
         Side("PyTorch", "torch", **common),
-        Side("PyTorch channels_last", "torch", channels_last=True, **common),
-        Side("PyTorch channels_last, kept memory", "torch", KEEP_MEMORY, channels_last=True, **common),
+        Side("PyTorch tuned", "torch", KEEP_MEMORY, channels_last=True, **common),
     ]
     losses = [side.run(WARM_STEPS)["losses"] for side in sides]
     for _ in range(rounds):
         for side in sides:
-            side.seconds += side.run(max(1, 4 // batch))["seconds"]
+            side.seconds += side.run(max(1, 2 // batch))["seconds"]
     for side in sides:
         side.close()
     for side, own in zip(sides[1:], losses[1:]):
         np.testing.assert_allclose(losses[0], own, rtol=1e-2, err_msg=f"the losses differ from those of {side.name}")
-    return sides, losses
+    notes = f"{sides[1].median / sides[0].median:.2f}x plain PyTorch"
+    work = f"DDP on {RANKS} ranks of 1 thread, {network}, batch {batch} a rank"
+    return against_fastest(work, sides[0].seconds, {side.name: side.seconds for side in sides[1:]}, notes=notes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--network", choices=["resnet50", "irregular"], default="resnet50")
-    parser.add_argument("--batches", type=int, nargs="+", default=[16, 8, 4, 2, 1], help="images on each rank")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--batches", type=int, nargs="+", default=[16, 4, 1], help="images on each rank")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--serve", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
         return serve(**options.serve)
-
-    print(f"{options.network} on {RANKS} ranks of 1 thread")
-    print(f"{'batch':>5}  {'':36}{'median ms':>10}{'range':>13}{'ratio':>7}{'3rd loss':>10}")
-    for batch in options.batches:
-        sides, losses = compare(options.network, batch, options.rounds)
-        for side, own in zip(sides, losses):
-            spread = f"{min(side.seconds) * 1e3:.0f}-{max(side.seconds) * 1e3:.0f}"
-            print(
-                f"{batch:5}  {side.name:36}{side.median * 1e3:10.1f}{spread:>13}{side.median / sides[0].median:6.2f}x"
-                f"{own[-1]:10.4f}",
-                flush=True,
-            )
+    return record("ddp", (compare(options.network, batch, options.rounds) for batch in options.batches))
 
 
 if __name__ == "__main__":

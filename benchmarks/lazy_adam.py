@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from results import Row, record
 
 import braidflow as flow
 
@@ -39,39 +40,37 @@ class Trainer:
         return seconds(lambda: (found.backward(self.gradient), self.optimizer.step()))
 
 
-def medians(*actions: Callable[[], float]) -> list[float]:
+def in_turns(*actions: Callable[[], float]) -> list[tuple[float, ...]]:
     """They take turns, and the first round does not count."""
     rounds = [[action() for action in actions] for _ in range(ROUNDS + 1)]
-    return [statistics.median(times) for times in zip(*rounds[1:])]
+    return list(zip(*rounds[1:]))
 
 
-def steps() -> None:
+def steps() -> Iterator[Row]:
     ours, theirs, larger = Trainer(flow, ROWS), Trainer(torch, ROWS), Trainer(flow, 10 * ROWS)
-    own, peer, large = medians(ours.step, theirs.step, larger.step)
+    own, peer, large = in_turns(ours.step, theirs.step, larger.step)
     np.testing.assert_allclose(ours.table.weight.detach().numpy(), theirs.table.weight.detach().numpy(), 0, 2e-6)
-    print(f"Backward and step: {own * 1e3:.1f} ms against PyTorch's {peer * 1e3:.0f} ms, {peer / own:.1f}x")
-    print(f"With ten times the rows: {large * 1e3:.1f} ms, {large / own:.2f} of the time")
+    notes = f"{statistics.median(large) / statistics.median(own):.2f} of the time with ten times the rows"
+    yield Row("A sparse table's backward and step", own, "PyTorch's SparseAdam", peer, notes=notes)
 
 
-def kernel() -> None:
+def kernel() -> Iterator[Row]:
     tables = [flow.rand(ROWS, COLUMNS) for _ in range(3)]
     ids = flow.randperm(ROWS)[:ENTRIES, None].int()
     gradient, rest = flow.randn(ENTRIES, COLUMNS), (*tables, flow.tensor([1e-3]), 0.9, 0.999, 1e-7)
     peers, rising = [torch.rand(ROWS, COLUMNS) for _ in range(2)], ids.sort(0).values
-    shuffled, ordered, *streams = medians(
+    shuffled, ordered, *streams = in_turns(
         lambda: seconds(lambda: flow.ops.braidflow.lazy_adam(gradient, ids, *rest)),
         lambda: seconds(lambda: flow.ops.braidflow.lazy_adam(gradient, rising, *rest)),
         lambda: seconds(lambda: tables[0].mul_(1.0)),
         lambda: seconds(lambda: peers[0].mul_(1.0)),
         lambda: seconds(lambda: peers[0].copy_(peers[1])),
     )
-    bandwidth = 2 * tables[0].nbytes / min(streams) / 1e9
-    print(f"The fastest of three streams over a table, reads and writes together: {bandwidth:.1f} GB/s")
+    bandwidth = 2 * tables[0].nbytes / min(map(statistics.median, streams))
     for order, own in (("random", shuffled), ("rising", ordered)):
-        rate = 7 * ENTRIES * COLUMNS * 4 / own / 1e9
-        print(f"The operator, ids in {order} order: {own * 1e3:.1f} ms, {rate:.1f} GB/s, {rate / bandwidth:.0%}")
+        notes, least = f"the peak is memory's, {bandwidth / 1e9:.0f} GB/s", 7 * ENTRIES * COLUMNS * 4 / bandwidth
+        yield Row(f"The `lazy_adam` operator, ids in {order} order", own, seconds_at_peak=least, notes=notes)
 
 
 if __name__ == "__main__":
-    kernel()
-    steps()
+    record("lazy_adam", [*kernel(), *steps()])

@@ -156,6 +156,55 @@ def vit(library, layers=12, width=384, heads=6):
     return ViT()
 
 
+def densenet(library, growth=32):
+    """DenseNet-121. As in torchvision, each layer joins all the earlier ones' features anew."""
+    nn = library.nn
+
+    def unit(inputs, outputs, size):
+        return nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), nn.Conv2d(inputs, outputs, size, 1, size // 2, bias=False)
+
+    class Dense(nn.ModuleList):
+        def forward(self, x):
+            features = [x]
+            for layer in self:
+                features.append(layer(library.cat(features, 1)))
+            return library.cat(features, 1)
+
+    width = 2 * growth
+    layers = [nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    for stage, count in enumerate((6, 12, 24, 16)):
+        if stage:
+            layers += [*unit(width, width // 2, 1), nn.AvgPool2d(2)]
+            width //= 2
+        widths = range(width, width + count * growth, growth)
+        layers.append(Dense(nn.Sequential(*unit(each, 4 * growth, 1), *unit(4 * growth, growth, 3)) for each in widths))
+        width += count * growth
+    head = nn.BatchNorm2d(width), nn.ReLU(True), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000)
+    return nn.Sequential(*layers, *head)
+
+
+def unet(library, width=32, levels=4, classes=4):
+    nn = library.nn
+
+    def pair(inputs, outputs):
+        sizes = (inputs, outputs), (outputs, outputs)
+        units = [(nn.Conv2d(*each, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)) for each in sizes]
+        return nn.Sequential(*units[0], *units[1])
+
+    class Level(nn.Module):
+        def __init__(self, inputs, own, deeper):
+            super().__init__()
+            below = Level(own, 2 * own, deeper - 1) if deeper else pair(own, 2 * own)
+            self.down, self.up = pair(inputs, own), pair(2 * own, own)
+            self.below = nn.Sequential(nn.MaxPool2d(2), below, nn.ConvTranspose2d(2 * own, own, 2, 2))
+
+        def forward(self, x):
+            x = self.down(x)
+            return self.up(library.cat([x, self.below(x)], 1))
+
+    return nn.Sequential(Level(3, width, levels - 1), nn.Conv2d(width, classes, 1))
+
+
 def lstm(library, width=256, vocabulary=96):
     """A character-level language model of two layers."""
     nn = library.nn
@@ -184,6 +233,7 @@ class Network(NamedTuple):
     classes: int
     optimizer: str = "SGD"
     is_text: bool = False
+    labels_pixels: bool = False
 
     def data(self, library, batch):
         random = np.random.default_rng(1)
@@ -191,7 +241,8 @@ class Network(NamedTuple):
             inputs = random.integers(0, self.classes, (batch, *self.shape))
         else:
             inputs = random.standard_normal((batch, *self.shape), np.float32)
-        labels = random.integers(0, self.classes, inputs.size if self.is_text else batch)
+        shape = inputs.size if self.is_text else (batch, *self.shape[1:]) if self.labels_pixels else batch
+        labels = random.integers(0, self.classes, shape)
         return library.tensor(inputs), library.tensor(labels)
 
 
@@ -201,6 +252,8 @@ NETWORKS = {
     "gpt": Network(gpt, (256,), 96, "AdamW", is_text=True),
     "mobilenet": Network(mobilenet, (3, 224, 224), 1000),
     "vit": Network(vit, (3, 224, 224), 1000, "AdamW"),
+    "densenet": Network(densenet, (3, 224, 224), 1000),
+    "unet": Network(unet, (3, 128, 128), 4, labels_pixels=True),
     "lstm": Network(lstm, (64,), 96, "Adam", is_text=True),
     "mlp": Network(mlp, (64,), 64, "Adam"),
 }
@@ -217,15 +270,3 @@ def initialize(library, model):
             elif "bias" in name:
                 parameter.zero_()
     return model
-
-
-def step_flops(library, network):
-    """Twice the multiply-adds of plain convolutions and products, for one image, forward and backward."""
-    build, shape, *_ = NETWORKS[network]
-    model, products = build(library).to("meta").eval(), []
-    for module in model.modules():
-        if isinstance(module, library.nn.Conv2d | library.nn.Linear):
-            module.register_forward_hook(lambda layer, _, out: products.append(out.numel() * layer.weight[0].numel()))
-    model(library.empty(1, *shape, device="meta"))
-    # The first layer's input needs no gradient.
-    return 2 * (3 * sum(products) - products[0])

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pyopencl as cl
+from results import Row, record
 
 import braidflow as flow
 from braidflow.backends.drivers import driver_of
@@ -46,7 +47,7 @@ def clblast_product(left: np.ndarray, right: np.ndarray) -> tuple[Callable[[], N
     return run, buffers[-1]
 
 
-def compare_matmul(size: int, rounds: int) -> None:
+def compare_matmul(size: int, rounds: int) -> Row:
     arrays = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
     ours = functools.partial(flow.matmul, *(flow.tensor(each).to("opencl") for each in arrays))
     theirs, buffer = clblast_product(*arrays)
@@ -54,9 +55,9 @@ def compare_matmul(size: int, rounds: int) -> None:
     driver.read(buffer, found := np.empty_like(arrays[0]), 0)
     for result in (ours().cpu().numpy(), found):
         np.testing.assert_allclose(result, arrays[0].astype(np.float64) @ arrays[1], atol=2e-6 * size)
-    turns = [(seconds(ours), seconds(theirs)) for _ in range(rounds)]
-    rates = [2e-9 * size**3 / statistics.median(times) for times in zip(*turns)]
-    print(f"matmul {size}: {rates[0]:.1f} GFLOP/s, CLBlast {rates[1]:.1f} GFLOP/s, {rates[0] / rates[1]:.2f}x")
+    own, other = zip(*[(seconds(ours), seconds(theirs)) for _ in range(rounds)])
+    notes = f"{2e-9 * size**3 / statistics.median(own):.0f} GFLOP/s on {flow.opencl.get_device_name()}"
+    return Row(f"OpenCL matmul, {size} square", own, "CLBlast, untuned", other, notes=notes)
 
 
 def time_convolution(batch: int, rounds: int, inputs: int, outputs: int, size: int, extent: int, stride: int) -> None:
@@ -79,7 +80,7 @@ def main() -> None:
     options = parser.parse_args()
     print(driver.identity)
     with flow.opencl.tuning() if options.tune else contextlib.nullcontext():
-        compare_matmul(options.size, options.rounds)
+        record("opencl", [compare_matmul(options.size, options.rounds)])
         for batch in options.batches:
             for layer in CONVOLUTIONS:
                 time_convolution(batch, options.rounds, *layer)

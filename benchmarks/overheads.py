@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 
-from resnet50 import Side
+from results import Row, record
+from sides import trainer
 
 import braidflow
 
@@ -16,7 +17,7 @@ ADD = """
 import timeit, {0} as library
 a, b = library.ones(4), library.ones(4)
 assert (a + b).tolist() == [2] * 4
-print(min(timeit.repeat("a + b", globals=globals(), number=20000, repeat=5)) / 20000 * 1e6)
+print(min(timeit.repeat("a + b", globals=globals(), number=20000, repeat=5)) / 20000)
 """
 GLOBAL_ADD = """
 import timeit, braidflow as flow
@@ -24,10 +25,10 @@ a, b = flow.ones(4), flow.ones(8, placement=flow.placement.all("cpu"), sbp=flow.
 assert (b + b).tolist() == [2] * 8
 if flow.env.get_rank() == 0:
     rounds = [[timeit.timeit(each, globals=globals(), number=5000) for each in ("a + a", "b + b")] for _ in range(40)]
-    print(*(min(times) / 5000 * 1e6 for times in zip(*rounds)))
+    print(*(min(times) / 5000 for times in zip(*rounds)))
 flow.comm.barrier()
 """
-IMPORT = "import time; start = time.perf_counter(); import {0}; print((time.perf_counter() - start) * 1e3)"
+IMPORT = "import time; start = time.perf_counter(); import {0}; print(time.perf_counter() - start)"
 IDLE = """
 import time, braidflow as flow
 (flow.ones(500, 500) @ flow.ones(500, 500)).sum().item()
@@ -38,13 +39,12 @@ print((time.process_time() - start) / 5)
 """
 
 
-def compare(title, program, unit):
+def compare(title, program, target):
     results = {"braidflow": [], "torch": []}
     for _ in range(ROUNDS):
         for name, values in results.items():
             values.append(float(subprocess.check_output([sys.executable, "-c", program.format(name)])))
-    ours, theirs = map(statistics.median, results.values())
-    print(f"{title}: {ours:.2f} {unit} against PyTorch's {theirs:.2f} {unit}, {ours / theirs:.2f} of its time")
+    return Row(title, results["braidflow"], "PyTorch", results["torch"], target)
 
 
 def global_add():
@@ -52,26 +52,27 @@ def global_add():
         print(GLOBAL_ADD, file=script, flush=True)
         command = [sys.executable, "-m", "braidflow.distributed.launch", "--nproc_per_node", "2", script.name]
         local, spread = map(float, subprocess.check_output(command).split())
-    print(f"Adding two global tensors on 2 ranks: {spread:.2f} us, {spread / local:.2f} of the local op's time")
+    return Row("The same on global tensors of 2 ranks", [spread], "our local op", [local])
 
 
 def first_steps():
     with tempfile.TemporaryDirectory() as cache:
-        for state in ("an empty", "a full"):
-            environment = os.environ | {"BRAIDFLOW_CACHE_DIR": cache}
-            side = Side("braidflow", environment, library_name="braidflow", network="resnet50", batch=16)
+        for state in ("empty", "full"):
+            side = trainer("", {"BRAIDFLOW_CACHE_DIR": cache}, library_name="braidflow", network="resnet50", batch=4)
             first, *later = side.run(4)["seconds"]
             side.close()
-            extra = first - statistics.median(later)
-            print(f"First ResNet-50 step from {state} cache: {first:.2f} s, {extra:.2f} s more than a warm step")
-        print(f"Kernels compiled: {len(os.listdir(cache))}")
+            yield Row(f"A first eager ResNet-50 step's extra time, {state} cache", [first - statistics.median(later)])
+
+
+def rows():
+    yield compare("Adding two 4-element tensors", ADD, 0.5)
+    yield global_add()
+    yield compare("`import`", IMPORT, 4)
+    yield Row("An idle process", notes=f"{float(subprocess.check_output([sys.executable, '-c', IDLE])):.3%} of a core")
+    yield from first_steps()
 
 
 if __name__ == "__main__":
     # pip compiles PyTorch's bytecode when it installs it, but not an editable install's.
     compileall.compile_dir(os.path.dirname(braidflow.__file__), quiet=1)
-    compare("Adding two 4-element tensors", ADD, "us")
-    global_add()
-    compare("Import", IMPORT, "ms")
-    print(f"An idle process: {float(subprocess.check_output([sys.executable, '-c', IDLE])):.3%} of a core")
-    first_steps()
+    record("overheads", rows())

@@ -1,8 +1,9 @@
-"""Measures the machine's float32 multiply-add peak, with all the threads that the runtime would use."""
+"""Measures the machine's float32 multiply-add peak and its memory's rate, with all the threads."""
 
 from __future__ import annotations
 
 import time
+import timeit
 
 import braidflow as flow
 from braidflow.backends.common.program import Program
@@ -39,5 +40,11 @@ def peak_gflops() -> float:
     return 2 * tasks * ROUNDS * CHAINS * lanes / min(times) / 1e9
 
 
+def read_bandwidth() -> float:
+    """In bytes a second, from an array far larger than any cache."""
+    array = flow.ones(1 << 28)
+    return array.nbytes / min(timeit.repeat(lambda: array.max().item(), number=1, repeat=7))
+
+
 if __name__ == "__main__":
-    print(f"{peak_gflops():.0f} GFLOP/s on {flow.get_num_threads()} threads")
+    print(f"{peak_gflops():.0f} GFLOP/s and {read_bandwidth() / 1e9:.0f} GB/s on {flow.get_num_threads()} threads")

@@ -10,7 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-import braidflow as flow
+from results import Row, record
+
 from braidflow.core import world
 from braidflow.graph import drivers, encoding
 from braidflow.graph.cache import compiling
@@ -21,13 +22,12 @@ from braidflow.runtime.memory import human
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import parallel_gpt  # noqa: E402
 
-WORLDS = (8, 32, 128, 512, 1024)
+WORLDS = (8, 128, 1024)
 SIZES = parallel_gpt.Sizes(characters=128, context=256, width=384, heads=6, layers=6)
 TENSOR, PIPELINE, MICRO_BATCHES = 2, 2, 4
 WINDOWS_A_REPLICA = 16
 SAMPLED_RANKS = 4
 LONGEST_NAIVE_SECONDS = 30
-TARGET = 1.5
 
 
 def compile_one_rank(count):
@@ -73,6 +73,19 @@ def in_new_process(count, naive):
     return json.loads(subprocess.check_output([sys.executable, __file__, "--measure", str(count), naive]))
 
 
+def row(count, naive):
+    # The first of the two also fills the kernel cache.
+    earlier, *_ = in_new_process(count, "none")
+    seconds, size, (more_seconds, more_size, is_extrapolated) = in_new_process(count, naive)
+    return Row(
+        f"Planning a parallel GPT for one of {count} ranks",
+        [min(earlier, seconds)],
+        "our `naive` mode" + f", extrapolated from {SAMPLED_RANKS} ranks" * is_extrapolated,
+        [seconds + more_seconds],
+        notes=f"a plan of {human(size)} against {human(size + more_size)}",
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true", help="really plan every rank for naive, which takes minutes")
@@ -83,25 +96,7 @@ def main():
         return print(json.dumps(measure(int(options.measure[0]), options.measure[1])))
     if any(count < 8 or count % (TENSOR * PIPELINE) for count in options.worlds):
         parser.error(f"--worlds takes multiples of 4, from 8, but got {options.worlds}")
-    print(f"braidflow {flow.__version__}; ratios are to {options.worlds[0]} ranks, and the target is at most {TARGET}")
-    print(f"{'ranks':>5}  {'one rank':>8} {'ratio':>5}  {'its plan':>10} {'ratio':>5}  {'naive':>9}  {'its plan':>10}")
-    first = None
-    for count in options.worlds:
-        # The first of the two also fills the kernel cache.
-        earlier, *_ = in_new_process(count, "none")
-        seconds, size, (more_seconds, more_size, is_extrapolated) = in_new_process(
-            count, "full" if options.full else "quick"
-        )
-        seconds = min(earlier, seconds)
-        first = first or (seconds, size)
-        print(
-            f"{count:5}  {seconds:6.2f} s {seconds / first[0]:5.2f}  {human(size):>10} {size / first[1]:5.2f}  "
-            f"{seconds + more_seconds:7.1f} s  {human(size + more_size):>10}"
-            + f"  (naive is extrapolated from {SAMPLED_RANKS} ranks; --full measures it)"
-            * is_extrapolated,
-            flush=True,
-        )
-    return None
+    return record("planning", (row(count, "full" if options.full else "quick") for count in options.worlds))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import torch
+from results import Row, record
 
 import braidflow as flow
 
@@ -99,13 +100,20 @@ def turn(call, wait, seconds):
         count *= 2
 
 
+def summary(size, ratios, listed):
+    slow = sum(ratio < TARGET for ratio in ratios.values())
+    worst = ", ".join(f"`{op}` {ratios[op]:.2f}x" for op in sorted(ratios, key=ratios.get)[:listed])
+    notes = f"median {statistics.median(ratios.values()):.2f}x PyTorch; {slow} under {TARGET}x; worst: {worst}"
+    return Row(f"{len(ratios)} common ops, about {SIZES[size] ** 2:,} elements", notes=notes)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", default="", help="a regular expression that selects among them")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--milliseconds", type=float, default=5, help="the least length of a timed batch")
-    parser.add_argument("--worst", type=int, default=12, help="how many to list for each size")
+    parser.add_argument("--worst", type=int, default=3, help="how many to list for each size")
     options = parser.parse_args()
 
     ops = [each for each in listed(OPS) + listed(RANDOM_OPS) if re.search(options.ops, each)]
@@ -124,13 +132,9 @@ def main():
             ours, theirs = map(statistics.median, zip(*rounds))
             ratios[size][op] = theirs / ours
             print(f"{size:8}{ours * 1e6:13.1f}{theirs * 1e6:13.1f}{theirs / ours:7.2f}x  {op}", flush=True)
-    for size, own in ratios.items():
-        slow = sum(ratio < TARGET for ratio in own.values())
-        print(f"\n{size}: {slow} of {len(own)} under {TARGET}x; median {statistics.median(own.values()):.2f}x")
-        for op in sorted(own, key=own.get)[: options.worst]:
-            print(f"{own[op]:7.2f}x  {op}")
     if differing:
         raise SystemExit(f"results differ from PyTorch's: {'; '.join(differing)}")
+    record("some_ops" if options.ops else "sweep", (summary(*item, options.worst) for item in ratios.items()))
 
 
 if __name__ == "__main__":

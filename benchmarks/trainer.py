@@ -54,6 +54,14 @@ def prepare(library, network, batch, mode="eager", narrow=False, channels_last=F
     return functools.partial(step, inputs, labels)
 
 
+def count_operations(step):
+    from braidflow.runtime import ranges
+
+    with ranges.recording() as found:
+        step()
+    return sum(each.operations for each in found if each.kind is ranges.Kind.RUN)
+
+
 def main(library_name, threads=None, **settings):
     library = importlib.import_module(library_name)
     if threads:
@@ -62,6 +70,7 @@ def main(library_name, threads=None, **settings):
     # The loss is ready before backward has run, so an asynchronous library must also wait for the rest.
     synchronize = getattr(library, "synchronize", lambda: None)
 
+    operations = 0
     for line in sys.stdin:
         seconds, losses = [], []
         for _ in range(int(line)):
@@ -70,9 +79,9 @@ def main(library_name, threads=None, **settings):
             synchronize()
             seconds.append(time.perf_counter() - start)
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-        layouts = sys.modules.get("braidflow.tensor.layouts")
-        restores = layouts.counts["restored"] if layouts else 0
-        print(json.dumps({"seconds": seconds, "losses": losses, "peak": peak, "restores": restores}), flush=True)
+        if library_name == "braidflow" and not operations:
+            operations = count_operations(step)
+        print(json.dumps({"seconds": seconds, "losses": losses, "peak": peak, "operations": operations}), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 
 import braidflow as flow
 from braidflow.core.op import REGISTRY
-from braidflow.kernel.targets.processor import cross_compiling
+from braidflow.kernel.targets.processor import cross_compiling, current_target
 from tests.support import to_array
 
 
@@ -21,8 +21,16 @@ def planning_for(target):
         yield
 
 
+@contextlib.contextmanager
+def plain_sums():
+    with pytest.MonkeyPatch.context() as patch, planning_for(current_target()):
+        patch.setenv("BRAIDFLOW_WINOGRAD", "0")
+        yield
+
+
+@plain_sums()
 def compare_exactly(function, shapes, seed=0, dtype="bfloat16", spoil=False):
-    """Float32 sums of small integers are exact, so results and gradients are the true ones, rounded once.
+    """Plain float32 sums of small integers are exact, so results and gradients are the true ones, rounded once.
 
     With `spoil`, one element of each input and of the result's gradient is a NaN.
     """

@@ -18,6 +18,7 @@ from braidflow.graph.inference.packing import PACKED_CONVOLUTION, packed
 from braidflow.kernel.targets.processor import NEON
 from braidflow.tensor import memory
 from tests.backends.support import compare_exactly, planning_for
+from tests.backends.test_products import compare
 from tests.ops.test_table import ROWS, compare_gradients, compare_values
 
 
@@ -102,6 +103,11 @@ def test_gradients(name, emulated_ops):
 def test_dtypes(dtype, emulated_ops):
     compare_values(ROWS["products-mm"], dtype, "strided")
     assert "matmul" in emulated_ops
+
+
+def test_winograd(emulated_ops, tmp_path):
+    compare(lambda m, x, w: m.nn.functional.conv2d(x, w, None, 1, 1), [(2, 42, 18, 19), (37, 42, 3, 3)], 0)
+    assert len(list(tmp_path.glob("winograd*.o"))) == 3
 
 
 @pytest.mark.parametrize("shapes", [[(2, 3, 9, 7), (5, 3, 3, 3)], [(1, 18, 5, 5), (21, 18, 3, 3)]])

@@ -1,5 +1,6 @@
 """Seeded random convolutions and products, at sizes that cross every block, panel and tile boundary."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import braidflow as flow
+from tests.backends.support import plain_sums
 from tests.support import to_array
 
 
@@ -56,8 +58,10 @@ def test_random_convolution(seed):
         ((2, 256, 15, 14), (512, 256, 1, 1), 2, 0),
     ],
 )
-def test_large_convolution(image, weight, stride, padding):
-    compare(lambda m, x, w: m.nn.functional.conv2d(x, w, None, stride, padding), [image, weight], 0)
+@pytest.mark.parametrize("setting", [contextlib.nullcontext, plain_sums])
+def test_large_convolution(image, weight, stride, padding, setting):
+    with setting():
+        compare(lambda m, x, w: m.nn.functional.conv2d(x, w, None, stride, padding), [image, weight], 0)
 
 
 def test_large_depthwise_convolution():

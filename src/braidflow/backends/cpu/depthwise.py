@@ -127,8 +127,8 @@ def _depthwise(
     places = builder.local(dtypes.int64, _MOST_HELD_ROWS + _MOST_PIXELS)
     for entry, pixels, is_last in walk:
         first = filled.value
-        for pixel in builder.range(pixels):
-            places[first + pixel] = (entry[0] >> (element.itemsize.bit_length() - 1)) + pixel * walk.stride
+        for index in builder.range(pixels):
+            places[first + index] = (entry[0] >> (element.itemsize.bit_length() - 1)) + index * walk.stride
         for channel, mask in walk.vectors(ragged):
             with builder.when(channel % tile.columns == 0):
                 walk.prefetch(entry, channel)
@@ -205,7 +205,7 @@ class _Launch:
         # In 64-bit words: the table and the zeros.
         self.used = round_up((len(self.window.taps) + 1) * _BLOCK + channels + 16, 8)
         self.task_strips = round_up(ceil_divide(TASK_ELEMENTS, pixels * channels), _BLOCK // 4)
-        program.operations += 2 * window.rows * channels * len(window.taps)
+        program.operations += 2 * window.rows * channels * len(window.taps) // spread
         program.work += window.rows * channels * len(window.taps) // 8
 
     @property

@@ -18,7 +18,7 @@ _ROWS_AHEAD = 8
 
 # From (row, what the destination holds, the product) to what the destination gets.
 Finish = Callable[[Value, Value, Value], Value]
-# From a tile's first row, its height and its first column, to the part of the sum that is needed and not known to be zero.
+# From a tile's first row, its height and its first column, to the part of the sum that is needed.
 Depth = Callable[[Value, int, Value], tuple[Value | int, Value]]
 
 
@@ -88,8 +88,8 @@ def copy_turned(
     for row in builder.range(0, padded(rows, tile.columns), lanes):
         for column in builder.range(0, columns, lanes):
             mask = builder.first_lanes(columns - column, lanes)
-            for index in builder.range(lanes):
-                source.prefetch(row + index, column)
+            for line in builder.range(row, row + lanes):
+                source.prefetch(line, column)
             lines = [source.at(minimum(row + index, rows - 1), column).load(lanes, mask) for index in range(lanes)]
             for index, vector in enumerate(transposed([change(line) for line in lines])):
                 place = destination.at(column, row) + index * destination.row_step

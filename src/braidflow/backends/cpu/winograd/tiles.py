@@ -77,7 +77,7 @@ class Tiles:
         self.builder, self._grid, self._source, self._result = builder, values[:3], values[3:10], values[10:]
         self.count = values[0] * values[1] * values[2]
 
-    def pixels(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+    def pixels(self, first: Value, count: Value) -> Iterator[tuple[Value, ...]]:
         """For each result of these tiles: its number, its element offset, and whether the image has it."""
         return self._walk(first, count, SIDE, self._result)
 
