@@ -17,7 +17,7 @@ import braidflow as flow
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks import onnx_models  # noqa: E402
 
-ROUNDS, CALLS = 7, 12
+ROUNDS, CALLS = 15, 8
 # Two for each multiply-add of one image.
 RESNET_OPERATIONS = 8.18e9
 LOAD = """
