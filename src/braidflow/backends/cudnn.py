@@ -1,5 +1,9 @@
 """cuDNN's switches, which scripts set before they know their device. They do not affect the CPU."""
 
+import sys
+
+from braidflow.backends.cuda.switches import Switches
+
 enabled = allow_tf32 = True
 benchmark = deterministic = False
 
@@ -10,3 +14,6 @@ def is_available() -> bool:
 
 def version() -> None:
     return None
+
+
+sys.modules[__name__].__class__ = Switches

@@ -10,7 +10,7 @@ _KNOWN_TYPES = ("cpu", "meta", "opencl", "cuda", "mps", "xpu")
 
 
 class device:
-    """A device's name. Programs may name any of PyTorch's usual ones; tensors live on `cpu`, `opencl` and `meta`."""
+    """A device's name. Programs may name PyTorch's usual ones; tensors live on `cpu`, `cuda`, `opencl` and `meta`."""
 
     __slots__ = ("type", "index")
     type: str
@@ -31,7 +31,7 @@ class device:
 
     @property
     def is_accelerator(self) -> bool:
-        return self.type == "opencl"
+        return self.type in ("cuda", "opencl")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, device) and (self.type, self.index) == (other.type, other.index)
@@ -59,7 +59,7 @@ class device:
 
 CPU = device("cpu")
 META = device("meta")
-_accelerators: dict[int, device] = {}
+_accelerators: dict[tuple[str, int], device] = {}
 
 
 class _Defaults(threading.local):
@@ -67,6 +67,8 @@ class _Defaults(threading.local):
 
     def __init__(self) -> None:
         self.stack = [CPU]
+        # The GPU that "cuda" means.
+        self.cuda_index = 0
 
 
 defaults = _Defaults()
@@ -80,8 +82,8 @@ def resolve(name: str | int | device | None, default: device = CPU) -> device:
         return name
     named = name if isinstance(name, device) else device(name)
     if named.is_accelerator:
-        index = named.index or 0
-        return _accelerators.get(index) or _accelerators.setdefault(index, device(named.type, index))
+        key = named.type, defaults.cuda_index if named.type == "cuda" and named.index is None else named.index or 0
+        return _accelerators.get(key) or _accelerators.setdefault(key, device(*key))
     if named.type not in ("cpu", "meta"):
-        raise RuntimeError(f"device '{name}' is not available: braidflow runs on 'cpu', 'opencl' and 'meta'")
+        raise RuntimeError(f"device '{name}' is not available: braidflow runs on 'cpu', 'cuda', 'opencl' and 'meta'")
     return CPU if named.type == "cpu" else META

@@ -24,6 +24,7 @@ class DeviceTypes(NamedTuple):
 
     cpu: dtypes.dtype | None = None
     opencl: dtypes.dtype | None = None
+    cuda: dtypes.dtype | None = None
 
 
 def everywhere(dtype: dtypes.dtype) -> DeviceTypes:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +15,12 @@ from braidflow.core.devices import CPU, device
 from braidflow.core.errors import CpuFallbackWarning
 from braidflow.core.meta import Layout, common_device, preserved_layout
 from braidflow.core.op import REGISTRY, Op
-from braidflow.runtime import sites
+from braidflow.runtime import host, sites
 from braidflow.tensor import execution, memory
 from braidflow.tensor.state import state
+
+# The CPU storages whose memory a GPU can read by itself.
+pinned_storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_needed(described: Sequence[Any], outputs: Sequence[Layout]) -> bool:
@@ -37,23 +42,30 @@ def uploaded(tensor: Any, place: device) -> Any:
     result, size = memory.allocate(on(tensor._layout, place), "to"), tensor._layout.span * tensor.itemsize
     tensor._storage.wait(False)
     if size:
-        result._storage.write(tensor._storage.bytes()[tensor._offset * tensor.itemsize :][:size])
+        source = tensor._storage.bytes()[tensor._offset * tensor.itemsize :][:size]
+        result._storage.write(source, state.non_blocking and tensor._storage in pinned_storages)
     return result
 
 
-def downloaded(tensor: Any) -> Any:
+def downloaded(tensor: Any, waits: bool = True) -> Any:
+    """If it does not wait, a host instruction fills the result, and whatever reads that waits for it."""
     if tensor._layout.span > tensor.numel():
         tensor = _copy(tensor, preserved_layout(tensor._layout))
     result = memory.allocate(on(tensor._layout, CPU), "to")
-    result._storage.wait(True)
-    if tensor.numel():
-        tensor._storage.read(result._storage.bytes(), tensor._offset * tensor.itemsize)
+    storage, offset = result._storage, tensor._offset * tensor.itemsize
+    if waits or not tensor.numel():
+        storage.wait(True)
+        if tensor.numel():
+            tensor._storage.read(storage.bytes(), offset)
+        return result
+    arrived, address, size = tensor._storage.read_later(offset, storage.nbytes), storage.address, storage.nbytes
+    host.submit("download", lambda: ctypes.memmove(address, arrived().ctypes.data, size), created=[storage])
     return result
 
 
 def _transferred(source: Any, layout: Layout) -> Any:
     """Converting and rearranging is left to the CPU, which has every type and needs no kernel from a driver."""
-    own = source if source._layout.meta.device is CPU else downloaded(source)
+    own = source if source._layout.meta.device is CPU else downloaded(source, not state.non_blocking)
     if own._layout is not on(layout, CPU):
         own = _copy(own, on(layout, CPU))
     return own if layout.meta.device is CPU else uploaded(own, layout.meta.device)

@@ -23,6 +23,8 @@ class _State(threading.local):
     tracer: Tracer | None = None
     # The narrow types of mixed precision, while that is on for some device.
     autocast: DeviceTypes | None = None
+    # The copy between devices that is under way was asked for with `non_blocking=True`.
+    non_blocking = False
     # It gains the name of each op that an accelerator leaves to the CPU.
     cpu_ops: set[str] | None = None
 

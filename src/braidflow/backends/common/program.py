@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from braidflow import _native
@@ -47,11 +47,8 @@ gpu_schedule = functools.partial(_claim, [GPU_SCHEDULES])
 portable = functools.partial(_claim, [SCHEDULES, GPU_SCHEDULES])
 
 
-def schedules_for(place: device) -> dict[str, Schedule]:
-    if not place.is_accelerator:
-        return SCHEDULES
-    driver_of(place)
-    return GPU_SCHEDULES
+def schedules_for(place: device) -> Mapping[str, Schedule]:
+    return driver_of(place).schedules if place.is_accelerator else SCHEDULES
 
 
 def device_of(described: Iterable[Any]) -> device:

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from braidflow.backends.common.program import GPU_SCHEDULES, Schedule
 from braidflow.backends.gpu.plan import DevicePlan
+from braidflow.backends.gpu.replay import Replay
 from braidflow.core import dtypes
 from braidflow.core.devices import device
 from braidflow.core.errors import OutOfMemoryError
 from braidflow.core.meta import Layout
 from braidflow.kernel.targets.c import SourceKernel
 from braidflow.kernel.targets.processor import Target
+from braidflow.runtime import threads
 from braidflow.runtime.memory import human
 
 T = TypeVar("T")
+# A buffer and a byte offset.
+Place = tuple[Any, int]
 
 
 class DeviceStorage:
@@ -32,8 +38,11 @@ class DeviceStorage:
     def read(self, destination: np.ndarray, offset: int) -> None:
         self.driver.read(self.buffer, destination, offset)
 
-    def write(self, source: np.ndarray) -> None:
-        self.driver.write(self.buffer, source)
+    def read_later(self, offset: int, size: int) -> Callable[[], np.ndarray]:
+        return self.driver.read_later((self.buffer, offset), size)
+
+    def write(self, source: np.ndarray, is_pinned: bool = False) -> None:
+        self.driver.write(self.buffer, source, is_pinned)
 
     def wait(self, *arguments: Any) -> NoReturn:
         raise TypeError(f"this needs a tensor's memory on the CPU, but it is on {self.driver.device}; use .cpu() first")
@@ -45,7 +54,6 @@ class DeviceStorage:
 class Driver(abc.ABC):
     """Any thread may call any method."""
 
-    device: device
     target: Target
     # The budget for tensors, and the most that one buffer may hold.
     limit: int
@@ -53,12 +61,23 @@ class Driver(abc.ABC):
     # Whether work is cut into many small tasks, and the most of them that a work-group may have.
     is_gpu: bool
     largest_group: int
+    schedules: Mapping[str, Schedule] = GPU_SCHEDULES
+    # A vendor's library for products, by op name: see `products.epilogue.product_schedule`.
+    products: Mapping[str, Schedule] = {}
+    # Whether it has `record`.
+    records = False
+
+    def __init__(self, place: device) -> None:
+        self.device, self.replays = place, weakref.WeakSet[Replay]()
+        threads.device_waits.append(self.synchronize)
 
     def allocate(self, size: int, op: str, layout: Layout | None) -> Any:
         if layout is not None and layout.meta.dtype is dtypes.float64 and not self.target.has_float64:
             raise TypeError(f"{op}: {self.device} has no float64; use float32 there, or the CPU")
-        fits = size <= self.largest_buffer and self.allocated() + size <= self.limit
-        buffer = self.new_buffer(size) if size and fits else None
+        buffer = self._within_limit(size)
+        if size and buffer is None and self.replays:
+            self._release_replays()
+            buffer = self._within_limit(size)
         if size and buffer is None:
             raise OutOfMemoryError(
                 f"can't allocate memory on {self.device}: you tried to allocate {size} bytes ({human(size)}) in {op}, "
@@ -67,6 +86,30 @@ class Driver(abc.ABC):
                 "Use smaller tensors, or free some."
             )
         return DeviceStorage(self, buffer, size)
+
+    def _within_limit(self, size: int) -> Any:
+        fits = 0 < size <= self.largest_buffer and self.allocated() + size <= self.limit
+        return self.new_buffer(size) if fits else None
+
+    def _release_replays(self) -> None:
+        for replay in list(self.replays):
+            replay.release()
+
+    def empty_cache(self) -> None:
+        self._release_replays()
+        self.free_cached()
+
+    def record(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """What queues again the launches and copies that `enqueue` makes now, which are not run."""
+        raise NotImplementedError
+
+    def identity_of(self, buffer: Any) -> Hashable:
+        """Equal for buffers that a recording cannot tell apart."""
+        raise NotImplementedError
+
+    def misalignment(self, buffer: Any, offset: int) -> int:
+        """A number with the same remainders by small powers of two as the address."""
+        return offset
 
     def plan(self, name: str, inputs: Any, outputs: Any, temporaries: Any, launches: Any) -> DevicePlan:
         return DevicePlan(self, name, inputs, outputs, temporaries, launches)
@@ -90,8 +133,26 @@ class Driver(abc.ABC):
         """It waits for the queue."""
 
     @abc.abstractmethod
-    def write(self, buffer: Any, source: np.ndarray) -> None:
-        """The source may be changed as soon as it returns."""
+    def read_later(self, source: Place, size: int) -> Callable[[], np.ndarray]:
+        """Queues a copy to the host, and gives what waits for its bytes. Any thread may call that."""
+
+    @abc.abstractmethod
+    def write(self, buffer: Any, source: np.ndarray, is_pinned: bool = False) -> None:
+        """The source may be changed as soon as it returns, unless it `is_pinned`."""
+
+    @abc.abstractmethod
+    def copy(self, destination: Place, source: Place, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def free_cached(self) -> None: ...
+
+    @abc.abstractmethod
+    def mark(self) -> Any:
+        """The moment at which the device finishes what is queued now."""
+
+    @abc.abstractmethod
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """It waits for the second mark."""
 
     @abc.abstractmethod
     def compiled(self, kernel: SourceKernel) -> Any: ...

@@ -10,6 +10,7 @@ from braidflow.backends.common.elementwise import private_order
 from braidflow.backends.common.fusion import compute_fused, fused_outputs
 from braidflow.backends.common.program import Program, gpu_schedule
 from braidflow.backends.gpu.products.epilogue import PRODUCTS, Epilogue, sum_type
+from braidflow.core.dtypes import dtype
 
 
 @gpu_schedule("fused")
@@ -21,12 +22,12 @@ def _fused(program: Program, *arguments: Any) -> None:
     sides = inputs[head.input_count :]
 
     @contextlib.contextmanager
-    def ending(order: Sequence[int] | None) -> Iterator[Epilogue]:
+    def ending(order: Sequence[int] | None, sums: dtype | None = None) -> Iterator[Epilogue]:
         stored, reduced = fused_outputs(program, fusion, order)
         if not reduced:
             yield Epilogue([*(each.expand(fusion.shape) for each in sides), *stored], fusion.formula)
             return
-        result = program.temporary(fusion.shape, sum_type(head.dtype), order)
+        result = program.temporary(fusion.shape, sums or sum_type(head.dtype), order)
         yield Epilogue([result])
         compute_fused(program, fusion, [result, *sides], order)
 

@@ -18,7 +18,7 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from braidflow.backends import opencl
-from braidflow.backends.gpu.driver import Driver, T
+from braidflow.backends.gpu.driver import Driver, Place, T
 from braidflow.backends.opencl.tuning import Tuner
 from braidflow.core import settings
 from braidflow.core.devices import device
@@ -27,7 +27,6 @@ from braidflow.core.shapes import round_up
 from braidflow.kernel import disk_cache
 from braidflow.kernel.targets.c import ENTRY, SourceKernel
 from braidflow.kernel.targets.processor import Target
-from braidflow.runtime import threads
 
 _GROUP_SIZE = 128
 # The caller stays at most two such runs of launches ahead of the device.
@@ -45,9 +44,9 @@ class _Compiled:
 
 class Context(Driver):
     def __init__(self, place: device, hardware: Any) -> None:
-        self.device, self.hardware = place, hardware
+        self.hardware = hardware
         self.context = cl.Context([hardware])
-        self.queue = cl.CommandQueue(self.context)
+        self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.pool = MemoryPool(ImmediateAllocator(self.queue))
         self.limit = min(hardware.global_mem_size, settings.MEMORY_LIMIT.get() or hardware.global_mem_size)
         self.largest_buffer = hardware.max_mem_alloc_size
@@ -77,7 +76,7 @@ class Context(Driver):
         self._process = os.getpid()
         self._launches = itertools.count(1)
         self._marks: collections.deque[Any] = collections.deque([None], maxlen=2)
-        threads.device_waits.append(self.synchronize)
+        super().__init__(place)
         atexit.register(self._finish)
         os.register_at_fork(before=self._rest, after_in_parent=self._enqueuing.release, after_in_child=self._abandon)
 
@@ -96,7 +95,7 @@ class Context(Driver):
         for each in (self.context, self.queue, self.pool, *self._marks):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
 
-    def empty_cache(self) -> None:
+    def free_cached(self) -> None:
         opencl.check_process()
         self.pool.free_held()
 
@@ -126,9 +125,30 @@ class Context(Driver):
         opencl.check_process()
         cl.enqueue_copy(self.queue, destination, buffer, src_offset=offset)
 
-    def write(self, buffer: Any, source: np.ndarray) -> None:
+    def read_later(self, source: Place, size: int) -> Callable[[], np.ndarray]:
+        opencl.check_process()
+        array = np.empty(size, np.uint8)
+        done = cl.enqueue_copy(self.queue, array, source[0], src_offset=source[1], is_blocking=False)
+        self.queue.flush()
+        return lambda: done.wait() or array
+
+    def write(self, buffer: Any, source: np.ndarray, is_pinned: bool = False) -> None:
         opencl.check_process()
         cl.enqueue_copy(self.queue, buffer, source)
+
+    def copy(self, destination: Place, source: Place, size: int) -> None:
+        opencl.check_process()
+        cl.enqueue_copy(
+            self.queue, destination[0], source[0], byte_count=size, src_offset=source[1], dst_offset=destination[1]
+        )
+
+    def mark(self) -> Any:
+        opencl.check_process()
+        return cl.enqueue_marker(self.queue)
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        second.wait()
+        return (second.profile.end - first.profile.end) / 1e9
 
     def _program(self, kernel: SourceKernel) -> Any:
         key = "opencl_" + hashlib.sha256(repr((kernel.symbol, self.identity, self._options)).encode()).hexdigest()[:40]

@@ -15,6 +15,7 @@ import numpy as np
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel.ir import Function, Instruction
+from braidflow.kernel.targets.dialects import DIALECTS
 from braidflow.kernel.targets.processor import Target
 from braidflow.kernel.values import Node
 
@@ -32,7 +33,6 @@ _FUNCTIONS = {"fmuladd": "fma", "nearbyint": "rint"}
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 _PRELUDE = """\
-#pragma OPENCL FP_CONTRACT OFF
 static inline float from_bfloat16(ushort bits) { return as_float((uint)bits << 16); }
 static inline ushort to_bfloat16(float value) {
   uint bits = as_uint(value);
@@ -50,7 +50,7 @@ class _Writer:
     """Each `_opcode` method writes an instruction and returns the text that stands for its result."""
 
     def __init__(self, function: Function, target: Target) -> None:
-        self.target = target
+        self.target, self.dialect = target, DIALECTS[target.dialect or ""]
         self.lines: list[str] = []
         self.declarations: list[str] = []
         self.names: dict[int, str] = {}
@@ -67,6 +67,8 @@ class _Writer:
     def scalar(self, element: dtype) -> str:
         if element.is_floating_point:
             return "double" if element is dtypes.float64 and self.target.has_float64 else "float"
+        if element is dtypes.int8:
+            return self.dialect.byte
         return "bool" if element is dtypes.bool else "u" * (not element.is_signed) + _INTEGERS[element.itemsize]
 
     def type(self, node: Node) -> str:
@@ -187,7 +189,8 @@ class _Writer:
 
     def array(self, result: Node, space: str, count: int) -> str:
         kind = "float" if result.dtype is dtypes.float32 else _INTEGERS[result.dtype.itemsize]
-        self.declarations.append(f"{space} {kind} array{result.number}[{count}] __attribute__((aligned(64)));")
+        declared = self.dialect.shared if space == "__local" else space
+        self.declarations.append(f"{declared} {kind} array{result.number}[{count}] __attribute__((aligned(64)));")
         return self.address(result, space, f"({space} char*)array{result.number}")
 
     def _local(self, result: Node, count: int) -> str:
@@ -293,7 +296,10 @@ class _Writer:
 
 
 class SourceKernel:
-    """A built kernel as text. Its arguments are the given words, the other words, scratch, the report, and buffers."""
+    """A built kernel as text. Its arguments are the given words, the other words, scratch, the report, and buffers.
+
+    Given words that are passed by value are followed by a table and a place in it, where newer ones may lie.
+    """
 
     def __init__(self, function: Function, target: Target) -> None:
         self.parameters, self.target, self.checks_data = function.parameters, target, function.checks_data
@@ -308,22 +314,23 @@ class SourceKernel:
                 "pass fewer at a time, or use the CPU"
             )
         # Whether the given words come in a buffer, since they would not fit among the arguments.
-        self.spills = 8 * (2 + len(self.given) + 3 + len(buffers)) > _ARGUMENT_BYTES
+        self.spills = 8 * (2 + len(self.given) + 5 + len(buffers)) > _ARGUMENT_BYTES
         arguments = [
-            "__global const Given* spilled" if self.spills else "const Given given",
+            "__global const Given* spilled" if self.spills else "const Given passed, __global char* table, long at",
             "__global const long* words",
             "__global char* scratch",
             "__global long* report",
         ]
         arguments += [f"__global char* buffer{word}" for word in buffers]
-        size = f"__attribute__((reqd_work_group_size({self.group_size}, 1, 1))) " if self.group_size else ""
+        dialect = writer.dialect
+        entry = dialect.sized_entry.format(self.group_size) if self.group_size else dialect.entry
         self.text = "\n".join(
             [
-                "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * target.has_float64,
-                _PRELUDE,
+                dialect.prelude + _PRELUDE,
                 f"typedef struct {{ long tasks, scratch, words[{len(self.given) or 1}]; }} Given;",
-                f"__kernel {size}void {ENTRY}({', '.join(arguments)}) {{",
-                *["const Given given = *spilled;"] * self.spills,
+                f"{entry} {ENTRY}({', '.join(arguments)}) {{",
+                f"Given given = {'*spilled' if self.spills else 'passed'};",
+                "" if self.spills else "if (table) given = *(__global const Given*)(table + at);",
                 *writer.declarations,
                 "const long task = get_global_id(0);",
                 # A launch is rounded up to whole groups.

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from braidflow.backends.common.access import Access, Cursor, describe, sources_by_name
+from braidflow.backends.common.elementwise import map_elements
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program, Schedule, gpu_schedule
+from braidflow.backends.drivers import driver_of
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Value
@@ -76,21 +78,48 @@ class Finisher:
 
 
 # `ending(order)` is a context that gives a product its epilogue, whose results are dense in that order of dimensions.
-# Whatever must follow the product is launched when the context ends.
-Ending = Callable[[Sequence[int] | None], contextlib.AbstractContextManager[Epilogue]]
+# Whatever must follow the product is launched when the context ends. A second argument is the type of the sums.
+Ending = Callable[..., contextlib.AbstractContextManager[Epilogue]]
 # Schedules that take (program, ending, *inputs, *attributes).
 PRODUCTS: dict[str, Schedule] = {}
 
 
 @contextlib.contextmanager
-def _plain(program: Program, order: Sequence[int] | None) -> Iterator[Epilogue]:
+def _plain(program: Program, order: Sequence[int] | None, sums: dtype | None = None) -> Iterator[Epilogue]:
     yield Epilogue([program.output(0, order)])
 
 
 def product_schedule(name: str) -> Callable[[Schedule], Schedule]:
+    """The driver's library comes first, and may decline before it has touched the program."""
+
     def register(function: Schedule) -> Schedule:
-        PRODUCTS[name] = function
-        gpu_schedule(name)(lambda program, *inputs: function(program, functools.partial(_plain, program), *inputs))
+        def choose(program: Program, *arguments: Any) -> None:
+            library = driver_of(program.device).products.get(name)
+            if library is None or library(program, *arguments) is NotImplemented:
+                function(program, *arguments)
+
+        PRODUCTS[name] = choose
+        gpu_schedule(name)(lambda program, *inputs: choose(program, functools.partial(_plain, program), *inputs))
         return function
 
     return register
+
+
+def _finished(product: Value, *arguments: Any) -> list[Value]:
+    *sides, formula, has_bias = arguments
+    return formula(product + sides.pop(0).cast(product.dtype) if has_bias else product, *sides)
+
+
+@contextlib.contextmanager
+def library_result(
+    program: Program, ending: Ending, order: Sequence[int] | None, element: dtype, bias: Operand | None = None
+) -> Iterator[Operand]:
+    """Where a library writes a product, dense in that order. The bias and the epilogue follow in one kernel."""
+    with ending(order, element) as epilogue:
+        operands, formula, has_bias = epilogue.biased(bias)
+        if formula == _STORE and not has_bias and operands[0].dtype is element:
+            yield operands[0]
+            return
+        yield (result := program.temporary(epilogue.shape, element, order))
+        read = len(operands) - len(formula.stored)
+        map_elements(program, _finished, operands[read:], [result, *operands[:read]], (formula, has_bias))
