@@ -81,5 +81,5 @@ def test_misuse_is_refused():
     assert [row.key for row in outer.key_averages()] == ["ones"]
     with pytest.raises(NotImplementedError, match="profile_memory"):
         profiler.profile(profile_memory=True)
-    with pytest.raises(RuntimeError, match="only activity"):
-        profiler.profile(activities=[profiler.ProfilerActivity.CUDA])
+    with pytest.raises(RuntimeError, match="one or both"):
+        profiler.profile(activities=["cuda"])

@@ -1,4 +1,4 @@
-"""Where the time goes: a table by op, and a trace with a row for each thread."""
+"""Where the time goes: a table by op, and a trace with a row for each thread and accelerator."""
 
 from braidflow.profiler.recording import ProfilerActivity, profile, record_function, schedule
 from braidflow.runtime import tracebacks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -10,14 +11,23 @@ from typing import Any
 
 from braidflow.runtime.ranges import Kind, Range
 
-# An arrow starts, passes through and finishes in an instruction's three ranges.
-_ARROW_PHASES = {Kind.SUBMIT: "s", Kind.SCHEDULE: "t", Kind.RUN: "f"}
+
+def _arrow_ends(ranges: Sequence[Range]) -> dict[int, dict[Kind, str]]:
+    """By sequence number: an arrow starts in an op's first range, and finishes where its kernels ran."""
+    kinds = collections.defaultdict(set)
+    for each in ranges:
+        kinds[each.sequence].add(each.kind)
+    return {
+        sequence: {min(found): "s", max(found): "f"}
+        for sequence, found in kinds.items()
+        if Kind.RUN in found and found & {Kind.SUBMIT, Kind.DEVICE}
+    }
 
 
 def _events(ranges: Sequence[Range]) -> Iterator[dict[str, Any]]:
     for thread_id, name in {each.thread_id: each.thread for each in ranges}.items():
         yield {"ph": "M", "name": "thread_name", "tid": thread_id, "args": {"name": name}}
-    submitted, ran = ({each.sequence for each in ranges if each.kind is kind} for kind in (Kind.SUBMIT, Kind.RUN))
+    arrows = _arrow_ends(ranges)
     for each in ranges:
         place = {"tid": each.thread_id, "ts": each.start_nanoseconds / 1e3}
         details = {
@@ -34,8 +44,11 @@ def _events(ranges: Sequence[Range]) -> Iterator[dict[str, Any]]:
             "dur": each.seconds * 1e6,
             "args": {} if each.kind is Kind.USER else details,
         }
-        if each.sequence in submitted and each.sequence in ran:
-            yield place | {"ph": _ARROW_PHASES[each.kind], "name": "op", "cat": "op", "id": each.sequence, "bp": "e"}
+        if each.sequence in arrows:
+            phase = arrows[each.sequence].get(each.kind, "t")
+            # Viewers take no negative id.
+            number = each.sequence % (1 << 48)
+            yield place | {"ph": phase, "name": "op", "cat": "op", "id": number, "bp": "e"}
 
 
 def write_trace(ranges: Sequence[Range], path: str | os.PathLike[str]) -> None:

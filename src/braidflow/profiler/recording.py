@@ -54,8 +54,8 @@ class record_function(contextlib.ContextDecorator):
 class profile:
     """Records the work submitted inside a `with` block, and waits for it at the end.
 
-    Shapes, operation counts, bytes and the submitting line are always recorded, so the flags that ask for them change
-    nothing. `profile_memory` is not supported: see `flow.memory`.
+    Every device, and shapes, operation counts, bytes and the submitting line, are always recorded, so the arguments
+    that ask for them change nothing. `profile_memory` is not supported: see `flow.memory`.
     """
 
     def __init__(
@@ -69,8 +69,10 @@ class profile:
         with_stack: bool = False,
         with_flops: bool = False,
     ) -> None:
-        if activities is not None and (chosen := set(activities)) != {ProfilerActivity.CPU}:
-            raise RuntimeError(f"profile: the only activity is ProfilerActivity.CPU, but got {chosen}")
+        if activities is not None and not set() < (chosen := set(activities)) <= set(ProfilerActivity):
+            raise RuntimeError(
+                f"profile: activities are one or both of ProfilerActivity.CPU and CUDA, but got {chosen}"
+            )
         if profile_memory:
             raise NotImplementedError("profile: profile_memory is not supported; use flow.memory.peak() and summary()")
         self._action = schedule or (lambda step: Action.RECORD)

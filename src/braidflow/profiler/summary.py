@@ -25,10 +25,17 @@ class Average:
     op_time_total: float = 0
     flops: float = 0
     bytes: float = 0
+    # The share of the op time that was on accelerators. A user's range has none of its own.
+    device_time_total: float = 0
+    self_device_time_total: float = 0
 
     @property
     def cpu_time(self) -> float:
         return self.cpu_time_total / self.count
+
+    @property
+    def device_time(self) -> float:
+        return self.device_time_total / self.count
 
     @property
     def gflops(self) -> float:
@@ -38,13 +45,27 @@ class Average:
         self.op_time_total += run.seconds * 1e6
         self.flops += run.operations
         self.bytes += run.bytes
+        if run.kind is Kind.DEVICE:
+            self.device_time_total += run.seconds * 1e6
 
 
-_SORT_KEYS = ("op_time_total", "cpu_time_total", "self_cpu_time_total", "cpu_time", "count", "flops", "gflops", "bytes")
+_SORT_KEYS: tuple[str, ...] = (
+    "op_time_total",
+    "cpu_time_total",
+    "self_cpu_time_total",
+    "cpu_time",
+    "count",
+    "flops",
+    "gflops",
+    "bytes",
+)
+_SORT_KEYS += ("device_time_total", "self_device_time_total", "device_time")
 
 
 class Averages(list[Average]):
     def table(self, sort_by: str | None = None, row_limit: int = 100) -> str:
+        # PyTorch also knows the device's times by these older names.
+        sort_by = sort_by.replace("cuda_", "device_") if isinstance(sort_by, str) else sort_by
         if sort_by not in (None, *_SORT_KEYS):
             raise ValueError(f"table: cannot sort by {sort_by!r}; use one of {', '.join(_SORT_KEYS)}")
         rows = sorted(self, key=lambda row: getattr(row, sort_by or _SORT_KEYS[0]), reverse=True)
@@ -71,6 +92,7 @@ class Averages(list[Average]):
 def summarize(ranges: Sequence[Range], by_shapes: bool, by_site: bool) -> Averages:
     rows: dict[tuple[object, ...], Average] = {}
     runs = {each.sequence: each for each in ranges if each.kind is Kind.RUN}
+    runs |= {each.sequence: each for each in ranges if each.kind is Kind.DEVICE}
     enclosing: dict[int, list[tuple[Range, Average]]] = collections.defaultdict(list)
     for each in sorted(ranges, key=lambda each: (each.start_nanoseconds, -each.end_nanoseconds)):
         stack = enclosing[each.thread_id]
@@ -90,7 +112,8 @@ def summarize(ranges: Sequence[Range], by_shapes: bool, by_site: bool) -> Averag
         if stack:
             stack[-1][1].self_cpu_time_total -= each.seconds * 1e6
         if each.kind is Kind.RUN:
-            row.credit(each)
+            row.credit(run := runs[each.sequence])
+            row.self_device_time_total += run.seconds * 1e6 if run.kind is Kind.DEVICE else 0
         else:
             stack.append((each, row))
     return Averages(rows.values())

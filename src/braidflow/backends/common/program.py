@@ -63,7 +63,7 @@ def new_plan(
 ) -> Any:
     """What runs these launches on the device."""
     if place.is_accelerator:
-        return driver_of(place).plan(name, inputs, outputs, temporaries, launches)
+        return driver_of(place).plan(name, inputs, outputs, temporaries, launches, described[1:])
     steps = [(kernel.address, *fields, kernel.failures) for kernel, *fields in launches]
     return _native.Plan(name, inputs, outputs, temporaries, steps, *described)
 

@@ -111,8 +111,8 @@ class Driver(abc.ABC):
         """A number with the same remainders by small powers of two as the address."""
         return offset
 
-    def plan(self, name: str, inputs: Any, outputs: Any, temporaries: Any, launches: Any) -> DevicePlan:
-        return DevicePlan(self, name, inputs, outputs, temporaries, launches)
+    def plan(self, name: str, inputs: Any, outputs: Any, temporaries: Any, launches: Any, summary: Any) -> DevicePlan:
+        return DevicePlan(self, name, inputs, outputs, temporaries, launches, summary)
 
     def tuned(self, problem: str, candidates: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
         """The fastest for this class of problem if that is known, or else the first. A trial queues one run."""

@@ -12,6 +12,7 @@ from braidflow import _native
 from braidflow._native import Handle, Kind, new_tensor
 from braidflow.backends.gpu.replay import Extent, Replay
 from braidflow.backends.gpu.steps import Operands, make_step
+from braidflow.backends.gpu.timing import Part, timeline_of
 from braidflow.runtime import debugging, faults
 
 if TYPE_CHECKING:
@@ -24,16 +25,19 @@ _NUMBERS = {Kind.INTEGER: int, Kind.BOOL: int, Kind.FLOAT: float}
 class DevicePlan:
     """Operands are numbered inputs first, then outputs, then temporaries."""
 
-    def __init__(self, driver: Driver, name: str, inputs: Any, outputs: Any, temporaries: Any, launches: Any) -> None:
+    def __init__(
+        self, driver: Driver, name: str, inputs: Any, outputs: Any, temporaries: Any, launches: Any, summary: Any
+    ) -> None:
         self._driver, self._name = driver, name
         self._inputs, self._outputs, self._temporaries = inputs, outputs, temporaries
         self._steps = [make_step(driver, *launch) for launch in launches]
-        # For a graph, the op and the user's line of each step.
-        self._origins: list[tuple[str, tuple[int, int]]] = []
+        self._parts, self._is_graph = [Part(name, None, range(len(self._steps)), summary)], False
         self._replay: Replay | None = None
 
     def divide(self, parts: Sequence[tuple[Any, ...]]) -> None:
-        self._origins = [(name, site) for name, site, count, *_ in parts for _ in range(count)]
+        self._parts, self._is_graph, first = [], True, 0
+        for name, site, count, *summary in parts:
+            self._parts.append(Part(name, site, range(first, first := first + count), summary))
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
         """None, with nothing queued, if an input has another layout, or a graph's inputs overlap."""
@@ -51,17 +55,12 @@ class DevicePlan:
                 storage.wait(False)
             if span and not 0 <= start <= storage.nbytes - span:
                 raise RuntimeError(f"{self._name}: a tensor reaches outside its storage")
-        if self._origins and self._writes_overlap(storages, addends):
+        if self._is_graph and self._writes_overlap(storages, addends):
             return None
         made = [driver.allocate(size, self._name, layout) for layout, size in self._outputs]
         buffers = [getattr(each, "buffer", None) for each in (*storages, *made)]
         operands = Operands(buffers, addends + [0] * len(made))
-        _native.range_push(self._name)
-        try:
-            if self._replay is None or not self._replay.run(operands, self._check):
-                self._enqueue(operands)
-        finally:
-            _native.range_pop()
+        self._run_directly(operands)
         debugging.check_breakpoint(self._name)
         results = [new_tensor(storage, layout) for storage, (layout, _) in zip(made, self._outputs)]
         return results[0] if len(results) == 1 else tuple(results)
@@ -69,17 +68,41 @@ class DevicePlan:
     def _allocate(self, size: int) -> Any:
         return self._driver.allocate(size, self._name, None).buffer
 
-    def _enqueue(self, operands: Operands) -> None:
+    def _add_temporaries(self, operands: Operands) -> None:
         operands.buffers.extend(map(self._allocate, self._temporaries))
         operands.addends.extend([0] * len(self._temporaries))
-        for index, step in enumerate(self._steps):
-            report = self._driver.constant_buffer(np.zeros(3, np.int64)) if step.failures else None
-            step.enqueue(operands, self._allocate, report)
-            if report is not None:
-                self._check(index, report)
+
+    def _run_directly(self, operands: Operands) -> None:
+        if (timeline := timeline_of(self._driver)) is not None:
+            self._add_temporaries(operands)
+            site = _native.call_site()
+            for part in self._parts:
+                with timeline.queueing(part, site):
+                    self._enqueue(operands, part.steps)
+            return
+        # For gdb to stop at.
+        _native.range_push(self._name)
+        try:
+            if self._replay is None or not self._replay.run(operands, self._check):
+                self._add_temporaries(operands)
+                self._enqueue(operands, range(len(self._steps)))
+        finally:
+            _native.range_pop()
         # Not before one plain run, in which the libraries set themselves up.
-        if self._replay is None and self._origins and self._driver.records:
+        if self._replay is None and self._is_graph and self._driver.records:
             self._replay = self._new_replay()
+
+    def _enqueue(self, operands: Operands, steps: range) -> None:
+        for index in steps:
+            if (report := self._launch(operands, index)) is not None:
+                self._check(index, report)
+
+    def _launch(self, operands: Operands, index: int) -> Any:
+        """Gives the buffer in which the step reports a failed check, if it has checks."""
+        step = self._steps[index]
+        report = self._driver.constant_buffer(np.zeros(3, np.int64)) if step.failures else None
+        step.enqueue(operands, self._allocate, report)
+        return report
 
     def _new_replay(self) -> Replay | None:
         """None if a kernel copies its arguments from the host, which a recording would not do again."""
@@ -101,11 +124,11 @@ class DevicePlan:
         number, value, bound = found.tolist()
         if number:
             self._driver.write(report, np.zeros(3, np.int64))
-            op, site = self._origins[index] if self._origins else (self._name, _native.call_site())
+            op, site, *_ = next(part for part in self._parts if index in part.steps)
             kind, message = self._steps[index].failures[number - 1]
             if kind == FloatingPointError.__name__:
                 return _native.stop_here(message, op)
-            faults.raise_fault(op, kind, message, value, bound, site)
+            faults.raise_fault(op, kind, message, value, bound, site or _native.call_site())
 
     def _writes_overlap(self, storages: Sequence[Any], starts: Sequence[Any]) -> bool:
         extents: dict[int, list[tuple[int, int, bool]]] = {}
