@@ -179,6 +179,13 @@ def result_type(*metas: TensorMeta) -> dtype:
     return result
 
 
+def _differ_only_in_type(placements: set[Any]) -> bool:
+    """As between local tensors, a copy may go from one type of device to another."""
+    return all(each and each.type != "meta" for each in placements) and (
+        len({(each.shape, each.flat) for each in placements}) == 1
+    )
+
+
 def common_device(op: str, *metas: TensorMeta | None) -> device:
     """As in PyTorch, a CPU tensor without dimensions may join tensors elsewhere."""
     present = [meta for meta in metas if meta is not None]
@@ -186,7 +193,8 @@ def common_device(op: str, *metas: TensorMeta | None) -> device:
         return CPU
     tensors: list[Any] = [meta for meta in present if not meta.is_number]
     if any(meta.device.sbp is not None for meta in tensors):
-        if len({getattr(meta.device, "placement", None) for meta in tensors}) > 1:
+        placements: set[Any] = {getattr(meta.device, "placement", None) for meta in tensors}
+        if len(placements) > 1 and not (op in ("copy", "assign") and _differ_only_in_type(placements)):
             is_mixed = any(meta.device.sbp is None for meta in tensors)
             raise RuntimeError(
                 f"{op}: {'local and global tensors cannot be mixed' if is_mixed else 'the placements differ'}: "

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from braidflow.core import sbp as kinds
 from braidflow.core import world
-from braidflow.core.devices import device
+from braidflow.core.devices import CPU, device, resolve
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_TYPES = ("cpu", "cuda", "opencl", "meta")
+# By type of accelerator, what counts this machine's devices. The back ends lie above this layer, and fill it in.
+device_counters: dict[str, Callable[[], int]] = {}
+
+
+@functools.cache
+def piece_device(type: str) -> device:
+    """Where this process keeps its pieces of a placement's tensors. Those of type meta are planned as the CPU's."""
+    if type in ("cpu", "meta"):
+        return CPU
+    return resolve(f"{type}:{world.local_rank() and world.local_rank() % max(1, device_counters[type]())}")
 
 
 class placement:
@@ -27,8 +39,8 @@ class placement:
     _coordinates: dict[int, tuple[int, ...]]
 
     def __new__(cls, type: str, ranks: Any) -> Any:
-        if type not in ("cpu", "meta"):
-            raise RuntimeError(f"placement: the type must be 'cpu' or 'meta', but got {type!r}")
+        if type not in _TYPES:
+            raise RuntimeError(f"placement: the type must be 'cpu', 'cuda', 'opencl' or 'meta', but got {type!r}")
         mesh = _checked_mesh(ranks)
         if mesh.max() >= world.size():
             raise ValueError(
@@ -46,7 +58,7 @@ class placement:
         return self._mesh
 
     def of_type(self, type: str) -> placement:
-        if type not in ("cpu", "meta"):
+        if type not in _TYPES:
             raise RuntimeError(f"a global tensor cannot go to {type}; use to_local() for this rank's piece")
         return self if type == self.type or world.is_imagined else _placement(type, self.shape, self.flat)
 
@@ -109,6 +121,14 @@ class Distribution(device):
 
     def __init__(self, *arguments: Any) -> None:
         """`__new__` has done everything."""
+
+    @property
+    def is_accelerator(self) -> bool:
+        """Only its pieces lie on one."""
+        return False
+
+    def of_type(self, type: str) -> Distribution:
+        return Distribution(self.placement.of_type(type), self.sbp)
 
     @property
     def whole(self) -> Distribution:

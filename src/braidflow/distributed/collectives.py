@@ -12,7 +12,7 @@ import numpy as np
 
 from braidflow.core import dtypes, world
 from braidflow.distributed.groups import ProcessGroup, member
-from braidflow.distributed.work import Arrays, Work, check_tensors, described, entered, start
+from braidflow.distributed.work import Arrays, check_tensors, deliver, described, entered, returned, start
 from braidflow.runtime.communicator import Channel
 from braidflow.runtime.job import DISAGREEMENT
 from braidflow.tensor import Tensor
@@ -143,10 +143,6 @@ def _check_pairs(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
         )
 
 
-def _returned(handle: Work, async_op: bool) -> Any:
-    return handle if async_op else None
-
-
 def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
     check_tensors("all_reduce", tensor)
     signature = _reduction("all_reduce", op, tensor)
@@ -156,7 +152,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: Any = None, a
     def work(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
         channel.all_reduce(inputs[0], outputs[0], _COMBINE[op], average=op is ReduceOp.AVG)
 
-    return _returned(start("all_reduce", group, signature, work, [tensor], [tensor]), async_op)
+    return returned(start("all_reduce", group, signature, work, [tensor], [tensor]), async_op)
 
 
 def broadcast(
@@ -174,7 +170,7 @@ def broadcast(
 
     # The root lists it as an output too, so that a failure reaches its tensor like the others'.
     inputs = [tensor] if world.rank() == root else []
-    return _returned(start("broadcast", group, f"{described(tensor)}, src={root}", work, inputs, [tensor]), async_op)
+    return returned(start("broadcast", group, f"{described(tensor)}, src={root}", work, inputs, [tensor]), async_op)
 
 
 def reduce(
@@ -197,7 +193,7 @@ def reduce(
         channel.all_reduce(inputs[0], result, _COMBINE[op], average=op is ReduceOp.AVG)
 
     outputs = [tensor] if world.rank() == root else []
-    return _returned(start("reduce", group, f"{signature}, dst={root}", work, [tensor], outputs), async_op)
+    return returned(start("reduce", group, f"{signature}, dst={root}", work, [tensor], outputs), async_op)
 
 
 def _gathering(cut: Callable[[Arrays], Arrays]) -> Callable[[Channel, Arrays, Arrays], None]:
@@ -214,7 +210,7 @@ def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: Any = None, asy
     _check_sizes("all_gather", [tensor_list[group.rank()]], tensor)
     shapes = [tuple(each.shape) for each in tensor_list]
     signature = described(tensor_list[0]) if len(set(shapes)) == 1 else f"shapes={shapes}, dtype={tensor.dtype}"
-    return _returned(start("all_gather", group, signature, _gathering(list), [tensor], tensor_list), async_op)
+    return returned(start("all_gather", group, signature, _gathering(list), [tensor], tensor_list), async_op)
 
 
 def all_gather_into_tensor(
@@ -226,7 +222,7 @@ def all_gather_into_tensor(
     _check_whole(name, group, output_tensor, input_tensor)
     sizes = [input_tensor.numel()] * group.size()
     work = _gathering(lambda outputs: _cut(outputs[0], sizes))
-    return _returned(start(name, group, described(input_tensor), work, [input_tensor], [output_tensor]), async_op)
+    return returned(start(name, group, described(input_tensor), work, [input_tensor], [output_tensor]), async_op)
 
 
 def gather(
@@ -245,7 +241,7 @@ def gather(
     def work(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
         _move(channel, {root: inputs[0]}, dict(zip(channel.ranks, outputs)))
 
-    return _returned(start("gather", group, f"{described(tensor)}, dst={root}", work, [tensor], parts), async_op)
+    return returned(start("gather", group, f"{described(tensor)}, dst={root}", work, [tensor], parts), async_op)
 
 
 def scatter(
@@ -264,7 +260,7 @@ def scatter(
     def work(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
         _move(channel, dict(zip(channel.ranks, inputs)), {root: outputs[0]})
 
-    return _returned(start("scatter", group, f"{described(tensor)}, src={root}", work, parts, [tensor]), async_op)
+    return returned(start("scatter", group, f"{described(tensor)}, src={root}", work, parts, [tensor]), async_op)
 
 
 def reduce_scatter(
@@ -280,7 +276,7 @@ def reduce_scatter(
     def work(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
         _scatter_reduced(channel, op, dict(zip(channel.ranks, inputs)), outputs[0])
 
-    return _returned(start(name, group, signature, work, input_list, [output]), async_op)
+    return returned(start(name, group, signature, work, input_list, [output]), async_op)
 
 
 def reduce_scatter_tensor(
@@ -295,7 +291,7 @@ def reduce_scatter_tensor(
     def work(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
         _scatter_reduced(channel, op, dict(zip(channel.ranks, _cut(inputs[0], sizes))), outputs[0])
 
-    return _returned(start(name, group, _reduction(name, op, output), work, [input], [output]), async_op)
+    return returned(start(name, group, _reduction(name, op, output), work, [input], [output]), async_op)
 
 
 def _all_to_all(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
@@ -312,7 +308,7 @@ def all_to_all(
     _check_list("all_to_all", group, output_tensor_list, input_tensor_list[0])
     signature = f"dtype={input_tensor_list[0].dtype}"
     handle = start("all_to_all", group, signature, _all_to_all, input_tensor_list, output_tensor_list)
-    return _returned(handle, async_op)
+    return returned(handle, async_op)
 
 
 def _part_sizes(tensor: Tensor, rows: Sequence[int] | None, count: int) -> list[int]:
@@ -343,7 +339,7 @@ def all_to_all_single(
     def work(channel: Channel, inputs: Arrays, outputs: Arrays) -> None:
         _all_to_all(channel, _cut(inputs[0], sent), _cut(outputs[0], received))
 
-    return _returned(start(name, group, f"dtype={input.dtype}", work, [input], [output]), async_op)
+    return returned(start(name, group, f"dtype={input.dtype}", work, [input], [output]), async_op)
 
 
 def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -> Any:
@@ -354,4 +350,5 @@ def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -
     handle = start("barrier", group, "", lambda *_: None)
     if not async_op:
         handle.wait()
-    return _returned(handle, async_op)
+        deliver()
+    return returned(handle, async_op)

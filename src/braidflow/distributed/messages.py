@@ -13,10 +13,11 @@ import numpy as np
 
 from braidflow.core import world
 from braidflow.distributed.groups import ProcessGroup, member
-from braidflow.distributed.work import Work, check_tensors, described, entered
+from braidflow.distributed.work import Work, check_tensors, deliver, described, entered
 from braidflow.runtime import communicator, job, sites
 from braidflow.runtime.attendance import Call
 from braidflow.tensor import Tensor, memory
+from braidflow.tensor.staging import Staging
 
 __all__ = ["P2POp", "batch_isend_irecv", "irecv", "isend", "recv", "recv_object_list", "send", "send_object_list"]
 
@@ -30,7 +31,9 @@ class _Receipt(Work):
         super().__init__(outputs)
         job.require(call.name)
         self._call, self._subject, self._accept = call, subject, accept
-        self._updated = [each._storage for each in outputs]
+        stand_ins = [self._staging.target(each) for each in outputs]
+        self._updated = [each._storage for each in stand_ins]
+        self._arrays = [memory.later_array(each) for each in stand_ins]
         self._senders = tuple(rank for rank in call.ranks if rank != world.rank())
         self._sender: list[int] = []
         self._line = _unqueued[self._senders, subject]
@@ -42,11 +45,11 @@ class _Receipt(Work):
             self._line.popleft()._submit()
 
     def _submit(self) -> None:
-        accept, found = self._accept, self._sender
+        accept, found, arrays = self._accept, self._sender, self._arrays
 
         def arrived(sender: int, site: sites.Site, value: Any) -> None:
             found.append(sender)
-            accept(sender, site, value)
+            accept(sender, site, value, *(array() for array in arrays))
 
         self._is_done = communicator.submit_receive(self._call, self._subject, arrived, self._updated, self._token)
 
@@ -87,7 +90,7 @@ def _receive(
     group: ProcessGroup,
     source: tuple[int | None, int | None],
     tag: Hashable,
-    accept: Callable[[int, sites.Site, Any], None],
+    accept: Callable[..., None],
     outputs: Sequence[Tensor] = (),
 ) -> _Receipt:
     ranks = group.ranks if source == (None, None) else sorted([world.rank(), _peer(name, group, *source)])
@@ -101,6 +104,8 @@ def isend(tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 
     check_tensors("send", tensor)
     if (group := entered("send", group)) is None:
         return None
+    deliver([tensor])
+    tensor = Staging.source(tensor)
     array, facts = memory.later_array(tensor), (tensor.numel(), str(tensor.dtype), described(tensor))
 
     def value() -> tuple[Any, ...]:
@@ -114,16 +119,16 @@ def irecv(tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 
     check_tensors("recv", tensor)
     if (group := entered("recv", group)) is None:
         return None
-    array, wanted, own = memory.later_array(tensor), (tensor.numel(), str(tensor.dtype)), described(tensor)
+    deliver([tensor])
+    wanted, own = (tensor.numel(), str(tensor.dtype)), described(tensor)
     here = sites.call_site()
 
-    def accept(sender: int, site: sites.Site, value: tuple[Any, ...]) -> None:
+    def accept(sender: int, site: sites.Site, value: tuple[Any, ...], place: np.ndarray) -> None:
         if value[:2] != wanted:
             raise RuntimeError(
                 f"{job.DISAGREEMENT}:\n  rank {sender}: send({value[2]}) at {site}\n"
                 f"  rank {world.rank()}: recv({own}) at {here}\n"
             )
-        place = array()
         place[...] = value[3].view(place.dtype).reshape(place.shape)
 
     return _receive("recv", group, (src, group_src), operator.index(tag), accept, [tensor])

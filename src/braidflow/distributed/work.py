@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,24 +15,34 @@ from braidflow._native import Storage
 from braidflow.core import world
 from braidflow.core.errors import TraceError
 from braidflow.distributed import groups
-from braidflow.runtime import communicator
+from braidflow.runtime import communicator, threads
 from braidflow.tensor import Tensor, memory
+from braidflow.tensor.staging import Staging
 from braidflow.tensor.state import state
 
 Arrays = list[np.ndarray]
 
 
 class Work:
-    """A call under way. Ops on its tensors wait for it by themselves; `wait` also blocks the caller."""
+    """A call under way. Ops on its CPU tensors wait for it by themselves; `wait` also blocks the caller.
 
-    def __init__(self, outputs: Sequence[Tensor] = ()) -> None:
-        self._outputs = list(outputs)
+    An accelerator's tensors have their results after `wait`, or once `is_completed` is true.
+    """
+
+    def __init__(self, outputs: Sequence[Tensor] = (), staging: Staging | None = None) -> None:
+        self._outputs, self._staging = list(outputs), staging or Staging()
         # The instruction creates it, so the VM can wait for it and leaves the error on it.
         self._token = Storage.allocate(1, "a collective", None)
         self._is_done: Callable[[], bool] = lambda: False
 
     def is_completed(self) -> bool:
-        return self._is_done()
+        if is_done := self._is_done():
+            self._deliver()
+        return is_done
+
+    def _deliver(self) -> None:
+        _undelivered.pop(self, None)
+        self._staging.deliver()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         deadline = time.monotonic() + timeout.total_seconds() if timeout else None
@@ -39,12 +50,38 @@ class Work:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"wait: the operation has not completed after {timeout}")
             time.sleep(1e-3)
+        self._deliver()
         self._token.wait(False)
         return True
 
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs
+
+
+# The collectives whose results have yet to reach an accelerator, oldest first.
+_undelivered: dict[Work, None] = {}
+
+
+def deliver(tensors: Sequence[Tensor] | None = None) -> None:
+    """Completes the earlier collectives that write these tensors, or else all, so that calls take effect in order."""
+    storages = {each._storage for each in tensors or ()}
+    for handle in list(_undelivered):
+        if tensors is None or not storages.isdisjoint(handle._staging.awaited):
+            handle._deliver()
+
+
+threads.device_waits.insert(0, deliver)
+os.register_at_fork(after_in_child=_undelivered.clear)
+
+
+def returned(handle: Work, async_op: bool) -> Any:
+    """An accelerator's queue cannot wait for the host's, so without a handle the caller does."""
+    if async_op:
+        return handle
+    if handle in _undelivered:
+        deliver()
+    return None
 
 
 def entered(name: str, group: Any) -> groups.ProcessGroup | None:
@@ -83,6 +120,12 @@ def start(
     outputs: Sequence[Tensor] = (),
 ) -> Work:
     """Queues a collective. `work` gets contiguous arrays for the inputs, and others to fill for the outputs."""
+    deliver([*inputs, *outputs])
+    handle = Work(outputs, staging := Staging())
+    sent, written = set(map(id, inputs)), {id(each): each for each in outputs}
+    stand_ins = {key: staging.target(each, key in sent) for key, each in written.items()}
+    inputs = [stand_ins[id(each)] if id(each) in stand_ins else staging.source(each) for each in inputs]
+    outputs = [stand_ins[id(each)] for each in outputs]
     sources, targets = ([memory.later_array(each) for each in tensors] for tensors in (inputs, outputs))
 
     def run(channel: communicator.Channel) -> None:
@@ -93,10 +136,11 @@ def start(
             if result is not place:
                 place[...] = result
 
-    handle = Work(outputs)
     updated = [each._storage for each in outputs]
     read = [each._storage for each in inputs if each._storage not in updated]
     handle._is_done = communicator.submit(
         name, group.ranks, signature, run, read, updated, [handle._token], timeout=group.timeout
     )
+    if staging.awaited:
+        _undelivered[handle] = None
     return handle

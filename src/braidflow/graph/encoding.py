@@ -22,7 +22,7 @@ from braidflow.core import dtypes
 from braidflow.core.devices import device
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.op import REGISTRY, Op
-from braidflow.core.placement import placement
+from braidflow.core.placement import piece_device, placement
 from braidflow.core.sbp import sbp
 from braidflow.graph.ir import Computation, Node, Value
 from braidflow.runtime import sites
@@ -131,6 +131,9 @@ class Encoder:
             if np.array_equal(mesh, _regular_mesh(item.shape, first, steps)):
                 return self.call(_regular_placement, item.type, item.shape, first, steps)
             return self.call(_placement, item.type, item.shape, item.flat)
+        if kind is device and item.is_accelerator and item == piece_device(item.type):
+            # Each rank has its own.
+            return self.call(piece_device, item.type)
         if isinstance(item, _REDUCIBLE):
             recipe: Any = item.__reduce__()
             return ("name", kind.__module__, recipe) if type(recipe) is str else self.call(recipe[0], *recipe[1])

@@ -72,9 +72,9 @@ class MetaPlan(GlobalPlan):
 
 def is_on_meta(name: str, logical: Computation) -> bool:
     kinds = logical.placement_types
-    if len(kinds) > 1:
+    if len(kinds) > 1 and "meta" in kinds:
         raise RuntimeError(
-            f"{name}: a graph cannot mix placements of type 'cpu' and 'meta'; give the meta tensors memory with "
-            "to_empty(), or make them all meta"
+            f"{name}: a graph cannot mix placements of type {min(kinds - {'meta'})!r} and 'meta'; give the meta "
+            "tensors memory with to_empty(), or make them all meta"
         )
     return kinds == {"meta"}

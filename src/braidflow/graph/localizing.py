@@ -38,8 +38,9 @@ class _Localizer:
         if not _is_global(input):
             return self.local.get(input, input) if type(input) is Value else input
         if input not in self.local:
-            # A constant holds the whole array.
-            whole, piece = input.meta.on(input.meta.device.whole), None
+            # A constant holds the whole array, on the CPU.
+            where, piece = input.meta.device.whole, None
+            whole = input.meta.on(where if where.type == "meta" else where.of_type("cpu"))
             if local_layout(input.layout, self.rank) is not None:
                 piece = self.tracer.tensor(Value(input.constant._layout, input.constant))
             self.define([input], [transfers.convert(piece, whole, input.meta.device, self.rank)])

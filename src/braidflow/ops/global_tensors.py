@@ -16,7 +16,7 @@ from braidflow.core.sbp import broadcast, partial_sum
 from braidflow.ops.copying import COPY
 from braidflow.ops.registration import attach, export, public
 from braidflow.runtime import communicator
-from braidflow.sharding.bounds import Box, box, local_layout, sizes
+from braidflow.sharding.bounds import Box, box, local_layout, piece_meta, sizes
 from braidflow.tensor import Tensor, apply, history, memory, nodes, shards, transfers
 from braidflow.tensor.dispatch import is_recording
 from braidflow.tensor.execution import execute
@@ -119,14 +119,18 @@ def to_local(input: Tensor, *, copy: bool = False) -> Tensor:
     piece, where = shards.piece_of(input), _distribution_of("to_local", input)
     if piece is None:
         own = local_layout(Layout(meta), world.rank()) if where.type == "meta" else None
-        result = memory.allocate(
-            Layout(TensorMeta(own.meta.shape if own else (0,), meta.dtype, devices.resolve(where.type)))
-        )
+        place = devices.META if where.type == "meta" else placements.piece_device(where.type)
+        result = memory.allocate(Layout(TensorMeta(own.meta.shape if own else (0,), meta.dtype, place)))
     else:
         result = memory.alias(piece.clone() if copy else piece)
         result._counter = None if copy else memory.version_counter(input)
     layout = Layout(meta.on(where.without_partial()))
     return _with_history("ToLocalBackward", input, result, lambda grad: from_piece(grad, layout))
+
+
+def _back_on(place: devices.device, grad: Tensor) -> Tensor:
+    """A local tensor may come from another device than its placement's, and its gradient goes back there."""
+    return grad if grad.is_meta or place is devices.META else grad.to(place)
 
 
 def from_piece(piece: Tensor, layout: Layout) -> Tensor:
@@ -137,7 +141,7 @@ def from_piece(piece: Tensor, layout: Layout) -> Tensor:
 
     def rule(grad: Tensor) -> Tensor:
         piece = to_local(moved(grad, where.without_partial()))
-        return piece if own else piece.new_zeros(meta.shape)
+        return _back_on(meta.device, piece if own else piece.new_zeros(meta.shape))
 
     return _with_history("ToGlobalBackward", piece, result, rule)
 
@@ -177,7 +181,7 @@ def _assembled(where: Distribution, described: Sequence[tuple[Any, dtypes.dtype]
 
 def _from_local(input: Tensor, where: Distribution, grad_sbp: Any) -> Tensor:
     _refuse_in_trace("to_global")
-    own = tuple(input.shape), input.dtype
+    own, origin = (tuple(input.shape), input.dtype), input.device
     if input.is_meta or where.type == "meta":
         where = Distribution(where.placement.of_type("meta"), where.sbp)
         meta, _ = _assembled(where, [own] * world.size())
@@ -193,7 +197,7 @@ def _from_local(input: Tensor, where: Distribution, grad_sbp: Any) -> Tensor:
     rank, piece = world.rank(), None
     if rank in boxes:
         held: Any = box(meta.on(start), rank)
-        piece = execute(COPY, (transfers.nothing(meta.dtype),), (Layout(TensorMeta(sizes(held), meta.dtype)),))
+        piece = execute(COPY, (transfers.nothing(meta.dtype),), (Layout(piece_meta(meta, sizes(held))),))
         if not any(at for each, at in zip(where.sbp, where.placement.coordinates(rank) or ()) if each is broadcast):
             transfers.assign(transfers.narrowed(piece, boxes[rank], held), input)
     result = shards.wrap(transfers.convert(piece, meta.on(start), where, rank), Layout(meta))
@@ -202,9 +206,9 @@ def _from_local(input: Tensor, where: Distribution, grad_sbp: Any) -> Tensor:
         grad = grad if grad_sbp is None else moved(grad, where.having(grad_sbp))
         grad = moved(grad, where.without_partial() if is_even else where.whole)
         if rank not in boxes:
-            return to_local(grad).new_zeros(own[0])
+            return _back_on(origin, to_local(grad).new_zeros(own[0]))
         piece = to_local(grad)
-        return piece if is_even else piece[tuple([slice(*bounds) for bounds in boxes[rank]])]
+        return _back_on(origin, piece if is_even else piece[tuple([slice(*bounds) for bounds in boxes[rank]])])
 
     return _with_history("ToGlobalBackward", input, result, rule)
 
@@ -218,10 +222,6 @@ def to_global(
     Of local tensors, a split joins the ranks' pieces, a broadcast takes the first rank's, and a partial sum adds them.
     """
     _refuse_sparse("to_global", input)
-    if input.device.is_accelerator:
-        raise RuntimeError(
-            f"to_global: global tensors live on the CPU, but this is on {input.device}; use .cpu() first"
-        )
     old: Any = input._layout.meta.device
     if old.sbp is None:
         if placement is None or sbp is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from braidflow.core import strides
 from braidflow.core.meta import Layout, TensorMeta
+from braidflow.core.placement import piece_device
 
 # A start and a stop for each dimension.
 Box = tuple[tuple[int, int], ...]
@@ -41,13 +42,16 @@ def relative(inner: Box, outer: Box) -> tuple[slice, ...]:
     return tuple([slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(inner, outer)])
 
 
+def piece_meta(meta: TensorMeta, shape: tuple[int, ...]) -> TensorMeta:
+    """Of a local tensor that holds a part of this global one."""
+    return TensorMeta(shape, meta.dtype, piece_device(meta.device.type))
+
+
 @functools.lru_cache(maxsize=4096)
 def local_layout(layout: Layout, rank: int) -> Layout | None:
     """A rank's piece is dense, with its dimensions in the order of the whole's."""
     bounds = box(layout.meta, rank)
     if bounds is None:
         return None
-    shape = sizes(bounds)
-    if layout.contiguous:
-        return Layout(TensorMeta(shape, layout.meta.dtype))
-    return Layout(TensorMeta(shape, layout.meta.dtype), strides.dense(shape, strides.order_of(layout.strides)))
+    own = piece_meta(layout.meta, shape := sizes(bounds))
+    return Layout(own) if layout.contiguous else Layout(own, strides.dense(shape, strides.order_of(layout.strides)))

@@ -14,7 +14,7 @@ from braidflow.sharding.bounds import Box, box, overlap, sizes
 
 
 class Kind(enum.Enum):
-    # Each rank cuts its own piece, or pads it with zeros.
+    # Each rank cuts its own piece, pads it with zeros, or copies it between the CPU and an accelerator.
     LOCAL = "local"
     ALL_REDUCE = "all_reduce"
     # Pieces go from rank to rank: all-gather, all-to-all, reduce-scatter, and moves between placements.
@@ -60,6 +60,13 @@ def steps(source: TensorMeta, new: Distribution) -> tuple[Step, ...]:
     target = source.on(new)
     if old is new:
         return ()
+    if old.type != new.type and "meta" not in (old.type, new.type):
+        # Messages pass through the CPU anyway, so pieces leave an accelerator first and reach one last.
+        if old.type != "cpu":
+            staged = source.on(old.of_type("cpu"))
+            return Step(Kind.LOCAL, source, staged), *steps(staged, new)
+        if (host := new.of_type("cpu")).placement is old.placement:
+            return *steps(source, host), Step(Kind.LOCAL, source.on(host), target)
     if old.placement is not new.placement:
         return (Step(Kind.EXCHANGE, source, target),)
     if _is_local(old, new, source.ndim):

@@ -14,7 +14,7 @@ from braidflow.core import strides
 from braidflow.core.frames import Frame
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.sbp import broadcast, partial_sum, split
-from braidflow.sharding.bounds import Box, box, sizes
+from braidflow.sharding.bounds import Box, box, piece_meta, sizes
 
 
 def _carrier(whole: Layout, dim: int, layout: Layout, offset: int) -> int | None:
@@ -103,6 +103,6 @@ def local_frame(frame: Frame, rank: int) -> Frame:
         if shape[dim] != whole.meta.shape[dim] > 1:
             period, shorter = whole.meta.shape[dim] * whole.strides[dim], shape[dim] * whole.strides[dim]
             moves = [move // period * shorter + move % period for move in moves]
-    own = TensorMeta(sizes(box(layout.meta, rank) or ()), layout.meta.dtype)
-    storage = Layout(TensorMeta(shape, whole.meta.dtype), strides.dense(shape, order))
+    own = piece_meta(layout.meta, sizes(box(layout.meta, rank) or ()))
+    storage = Layout(piece_meta(whole.meta, shape), strides.dense(shape, order))
     return Frame(storage, Layout(own, tuple(moves[1:])), moves[0] * itemsize)

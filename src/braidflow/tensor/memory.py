@@ -114,8 +114,6 @@ def array_view(tensor: Tensor, write: bool = False) -> np.ndarray:
 def later_array(tensor: Tensor) -> Callable[[], np.ndarray]:
     """For a host instruction that lists the tensor's storage: it gives the memory that the tensor has now."""
     storage = tensor._storage
-    if tensor.device.is_accelerator:
-        raise RuntimeError(f"ranks exchange only the CPU's tensors, but this is on {tensor.device}; use .cpu() first")
 
     def memory() -> Any:
         # `bytes()` would count as sharing, and ops that are queued meanwhile would wait for the whole queue.

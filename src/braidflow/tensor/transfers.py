@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from braidflow.core import dtypes
-from braidflow.core.meta import Layout, TensorMeta
+from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.core.op import REGISTRY, Op
-from braidflow.core.placement import Distribution
+from braidflow.core.placement import Distribution, piece_device
 from braidflow.core.sbp import broadcast, partial_sum
 from braidflow.runtime import communicator
 from braidflow.sharding import boxing
-from braidflow.sharding.bounds import Box, box, overlap, relative, sizes
-from braidflow.tensor import execution, memory
+from braidflow.sharding.bounds import Box, box, overlap, piece_meta, relative, sizes
+from braidflow.tensor import execution, memory, staging
 
 Arrays = Callable[[communicator.Channel, boxing.Step, int, Any, Any], None]
 
@@ -56,7 +56,7 @@ def _exchange(channel: communicator.Channel, step: boxing.Step, rank: int, sourc
 
 def _infer(piece: TensorMeta | None, step: boxing.Step, rank: int) -> list[TensorMeta]:
     bounds = box(step.target, rank)
-    return [] if bounds is None else [TensorMeta(sizes(bounds), step.target.dtype)]
+    return [] if bounds is None else [piece_meta(step.target, sizes(bounds))]
 
 
 def _collective(kind: boxing.Kind, work: Arrays) -> Op:
@@ -64,7 +64,9 @@ def _collective(kind: boxing.Kind, work: Arrays) -> Op:
         ranks, signature = boxing.group(step, rank), f"{step.source} to {step.target.device}"
 
         def run(inputs: tuple[Any, ...]) -> Any:
-            tensors = [inputs[0], memory.allocate(outputs[0], kind.value) if outputs else None]
+            staged, result = staging.Staging(), memory.allocate(outputs[0], kind.value) if outputs else None
+            source = None if inputs[0] is None else staged.source(inputs[0])
+            tensors = [source, None if result is None else staged.target(result)]
             arrays = [memory.later_array(each) if each is not None else lambda: None for each in tensors]
             read, created = ([] if each is None else [each._storage] for each in tensors)
             communicator.submit(
@@ -75,7 +77,8 @@ def _collective(kind: boxing.Kind, work: Arrays) -> Op:
                 read,
                 created=created,
             )
-            return tensors[1] if outputs else ()
+            staged.deliver()
+            return result if outputs else ()
 
         return run
 
@@ -103,12 +106,15 @@ def _locally(piece: Any, step: boxing.Step, rank: int) -> Any:
     old: Any = step.source.device
     held, wanted = box(step.source, rank), box(step.target, rank)
     assert held is not None and wanted is not None
+    if old.type != step.target.device.type:
+        moved = preserved_layout(piece._layout, None, piece_device(step.target.device.type))
+        return execution.execute(REGISTRY["copy"], (piece,), (moved,))
     changes = zip(old.sbp, step.target.device.sbp, old.placement.coordinates(rank))
     is_spare = any(at and before is broadcast and after is partial_sum for before, after, at in changes)
     shared = None if is_spare else overlap(held, wanted)
     if shared == wanted:
         return narrowed(piece, wanted, held)
-    layout = Layout(TensorMeta(sizes(wanted), step.target.dtype))
+    layout = Layout(piece_meta(step.target, sizes(wanted)))
     result = execution.execute(REGISTRY["copy"], (nothing(step.target.dtype),), (layout,))
     if shared is not None:
         assign(narrowed(result, shared, wanted), narrowed(piece, shared, held))

@@ -336,19 +336,11 @@ def test_odb_reports_breakpoints_and_nan():
         (np.asarray, TypeError),
         (flow.Tensor.data_ptr, TypeError),
         (flow.to_dlpack, BufferError),
-        (lambda x: x.to_global(flow.placement("cpu", [0]), flow.sbp.broadcast), RuntimeError),
     ],
 )
 def test_what_needs_the_cpus_memory_says_so(use, error):
     with pytest.raises(error, match=r"cpu\(\)"):
         use(flow.ones(2, device="opencl"))
-
-
-def test_global_tensors_stay_on_the_cpu():
-    with pytest.raises(RuntimeError, match="must be 'cpu' or 'meta'"):
-        flow.placement("opencl", [0])
-    with pytest.raises(RuntimeError, match="cannot go to opencl"):
-        flow.ones(2).to_global(flow.placement("cpu", [0]), flow.sbp.broadcast).to("opencl")
 
 
 def test_the_opencl_module():

@@ -119,7 +119,7 @@ class _Reader:
             raise RuntimeError(f"{_NAME}: {label(keys)} is a meta tensor; give it memory with to_empty() first")
         where: Any = devices.CPU
         if model is not None and model.is_global:
-            where = Distribution(model.placement, model.sbp).without_partial()
+            where = Distribution(model.placement.of_type("cpu"), model.sbp).without_partial()
         elif model is None and entry["global"]:
             # Its owner will say where it belongs. Until then no rank holds it whole.
             where = Distribution(self.everyone, [split(shape.index(max(shape))) if shape else broadcast])

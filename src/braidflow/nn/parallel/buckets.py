@@ -11,6 +11,7 @@ from braidflow.core import world
 from braidflow.distributed.groups import ProcessGroup
 from braidflow.runtime import communicator
 from braidflow.tensor import Tensor, memory
+from braidflow.tensor.staging import Staging
 
 NAME = "DistributedDataParallel"
 # Below this, two copies cost less than a collective of its own.
@@ -33,8 +34,10 @@ def _packed(arrays: Sequence[np.ndarray], change: Callable[[np.ndarray], None], 
 
 def broadcast(group: ProcessGroup, what: str, tensors: Sequence[Tensor]) -> None:
     """Gives the tensors the values of the group's first rank. As in PyTorch, their versions stay."""
-    arrays, root = [memory.later_array(each) for each in tensors], group.ranks[0]
-    receives, storages = world.rank() != root, list({each._storage for each in tensors})
+    root, staging = group.ranks[0], Staging()
+    receives = world.rank() != root
+    tensors = [staging.target(each) if receives else staging.source(each) for each in tensors]
+    arrays, storages = [memory.later_array(each) for each in tensors], list({each._storage for each in tensors})
 
     def work(channel: communicator.Channel) -> None:
         _packed([array() for array in arrays], lambda flat: channel.broadcast(flat, root), receives)
@@ -42,6 +45,7 @@ def broadcast(group: ProcessGroup, what: str, tensors: Sequence[Tensor]) -> None
     signature = f"{len(tensors)} {what} of {sum(each.nbytes for each in tensors)} bytes"
     read, updated = ([], storages) if receives else (storages, [])
     communicator.submit(f"{NAME}'s broadcast", group.ranks, signature, work, read, updated, timeout=group.timeout)
+    staging.deliver()
 
 
 def _memory_order(array: np.ndarray) -> tuple[int, ...]:
@@ -52,6 +56,7 @@ class Averaging:
     """Queues the averaging of one bucket's gradients, in place. Those that no rank has `used` are left alone.
 
     After `wait`, `used_somewhere`, `used_everywhere` and `is_stale` say what the ranks have told each other.
+    An accelerator's gradients change only at `staging.deliver()`.
     """
 
     def __init__(
@@ -59,9 +64,11 @@ class Averaging:
     ) -> None:
         self.gradients, self.is_stale = gradients, is_stale
         self.used_somewhere = self.used_everywhere = used
-        self._arrays = [memory.later_array(each) for each in gradients]
+        self.staging = Staging()
+        self._stand_ins = [self.staging.target(each, is_read=True) for each in gradients if group.size() > 1]
+        self._arrays = [memory.later_array(each) for each in self._stand_ins]
         if group.size() > 1:
-            storages = list({each._storage for each in gradients})
+            storages = list({each._storage for each in self._stand_ins})
             communicator.submit(
                 f"{NAME}'s all_reduce", group.ranks, signature, self._run, updated=storages, timeout=group.timeout
             )
@@ -84,5 +91,5 @@ class Averaging:
         _packed(views, lambda flat: channel.all_reduce(flat, flat, average=True))
 
     def wait(self) -> None:
-        for gradient in self.gradients:
+        for gradient in self._stand_ins:
             gradient._storage.wait(False)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from braidflow.core import world
+from braidflow.core import devices, world
 from braidflow.distributed import groups
 from braidflow.nn.modules.module import Module
 from braidflow.nn.modules.sparse import Embedding, EmbeddingBag
 from braidflow.nn.parallel import buckets
 from braidflow.nn.parallel.buckets import NAME
 from braidflow.nn.parallel.reducer import Reducer
+from braidflow.nn.utils.rnn import PackedSequence
 from braidflow.runtime import communicator
 from braidflow.tensor import Tensor
 from braidflow.tensor.state import state
@@ -61,11 +63,7 @@ class DistributedDataParallel(Module):
         super().__init__()
         if not isinstance(module, Module):
             raise TypeError(f"{NAME}: expected a Module, but got {type(module).__name__}")
-        if device_ids or output_device is not None:
-            raise ValueError(
-                f"{NAME}: device_ids and output_device are for GPUs, but got {device_ids} and {output_device}; "
-                "leave them out"
-            )
+        self._device = _input_device(module, device_ids, output_device)
         unsupported = (delay_all_reduce_named_params, param_to_hook_all_reduce, mixed_precision, device_mesh)
         if any(each is not None for each in unsupported):
             raise NotImplementedError(
@@ -76,6 +74,9 @@ class DistributedDataParallel(Module):
             raise ValueError(f"{NAME}: rank {world.rank()} is not in the process_group")
         self.module, self.process_group, self.dim = module, group, dim
         self.device_ids = self.output_device = None
+        if self._device is not None:
+            self.device_ids = [self._device.index]
+            self.output_device = _named(self._device, self._device if output_device is None else output_device).index
         # Only the older of the two options also leaves the buffers out at the start.
         shares_buffers = forward_sync_buffers is not None or broadcast_buffers is None or broadcast_buffers
         self.broadcast_buffers = shares_buffers if forward_sync_buffers is None else forward_sync_buffers
@@ -93,7 +94,7 @@ class DistributedDataParallel(Module):
         """Returns a name for this model that all ranks share, and that tells it from other models of the job."""
         buffers = self.module.named_buffers() if shares_buffers else ()
         tensors = [*self.module.named_parameters(), *buffers]
-        own = [f"{name} ({each._layout.meta}{', frozen' * (not each.requires_grad)})" for name, each in tensors]
+        own = [f"{name} ({_described(each)}{', frozen' * (not each.requires_grad)})" for name, each in tensors]
         ranks = self.process_group.ranks
         answers = communicator.share(NAME, ranks, (own, os.urandom(3).hex()))
         for rank, (theirs, _) in zip(ranks, answers):
@@ -139,6 +140,8 @@ class DistributedDataParallel(Module):
         if state.grad_enabled:
             self._reducer.watch()
             self._reducer.is_armed = False
+        if self.device_ids:
+            inputs, keywords = _moved((inputs, keywords), self._device)
         result = self.module(*inputs, **keywords)
         if averages:
             self._reducer.expect(_tensors_in(result))
@@ -169,6 +172,44 @@ class DistributedDataParallel(Module):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, process_group=groups.resolve(attributes["process_group"]))
         self._reducer = self._new_reducer()
+
+
+def _described(tensor: Tensor) -> str:
+    """Each rank may have a GPU of its own."""
+    meta = tensor._layout.meta
+    return str(meta).replace(str(meta.device), meta.device.type) if meta.device.is_accelerator else str(meta)
+
+
+def _named(like: devices.device, name: Any) -> devices.device:
+    return devices.resolve(f"{like.type}:{name}" if isinstance(name, int) else name)
+
+
+def _input_device(module: Module, device_ids: Any, output_device: Any) -> devices.device | None:
+    if not device_ids and output_device is None:
+        return None
+    places = {each.device for each in module.parameters()}
+    found = ", ".join(sorted(map(str, places)))
+    if len(places) != 1 or not (place := places.pop()).is_accelerator:
+        raise ValueError(
+            f"{NAME}: device_ids and output_device are for GPUs, and a module on just one, but got {device_ids} and "
+            f"{output_device} with parameters on {found or 'no device'}; leave them out"
+        )
+    if device_ids and [_named(place, each) for each in device_ids] != [place]:
+        raise ValueError(f"{NAME}: device_ids must name only the module's device, {place}, but got {device_ids}")
+    return place if device_ids else None
+
+
+def _moved(value: Any, place: devices.device | None) -> Any:
+    if isinstance(value, Tensor | PackedSequence):
+        return value.to(place)
+    if isinstance(value, list | tuple):
+        items = [_moved(each, place) for each in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        for key, each in list(value.items()):
+            value[key] = _moved(each, place)
+    return value
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

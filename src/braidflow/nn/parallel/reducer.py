@@ -133,8 +133,11 @@ class Reducer:
             return
         sent = self._send_rest()
         if sent[-1].is_stale:
-            # Averaging is linear, and changes nothing that is equal already.
+            # Averaging is linear, and changes nothing that is equal already. An accelerator starts afresh: delivering
+            # the first round would overwrite what was added since.
             sent = self._send_rest()
+        for averaging in sent:
+            averaging.staging.deliver()
         self._used.clear()
         unused = []
         for bucket, each in zip(self._buckets, sent):
