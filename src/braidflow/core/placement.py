@@ -40,7 +40,7 @@ class placement:
 
     def __new__(cls, type: str, ranks: Any) -> Any:
         if type not in _TYPES:
-            raise RuntimeError(f"placement: the type must be 'cpu', 'cuda', 'opencl' or 'meta', but got {type!r}")
+            raise RuntimeError(f"placement: the type must be 'cuda', 'opencl', 'cpu' or 'meta', but got {type!r}")
         mesh = _checked_mesh(ranks)
         if mesh.max() >= world.size():
             raise ValueError(
