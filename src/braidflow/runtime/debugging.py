@@ -13,6 +13,7 @@ from braidflow._native import Gate
 from braidflow.runtime import sites
 
 BREAKPOINT, NAN, INFINITY = "breakpoint", "NaN", "infinity"
+_SCHEDULER, _WORKER = Gate.SCHEDULER, Gate.WORKER
 RESTARTS = {Gate.SCHEDULER: "flow.odb.restart_vm_scheduler()", Gate.WORKER: "flow.odb.restart_vm_worker()"}
 
 # The ops that have a breakpoint, and the values (NAN, INFINITY) for which new plans check their results.
@@ -35,6 +36,14 @@ class Stop(NamedTuple):
             else f"because {self.op} produced {self.cause}"
         )
         return f"the VM stopped {event} (submitted at {sites.Site(self.file, self.line)})"
+
+
+def is_paused() -> bool:
+    return _native.is_closed(_SCHEDULER) or _native.is_closed(_WORKER)
+
+
+def is_active() -> bool:
+    return bool(breakpoints or watched) or is_paused()
 
 
 def last_stop() -> Stop | None:
@@ -65,7 +74,7 @@ def check_values(op: str, results: Sequence[np.ndarray]) -> None:
 
 def release() -> None:
     """At exit nobody is left to restart the VM, so queued work runs to its end."""
-    if not any(map(_native.is_closed, Gate)) and not breakpoints and not watched:
+    if not is_active():
         return
     _native.wait_for_rest()
     if _native.has_news():

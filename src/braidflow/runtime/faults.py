@@ -11,6 +11,25 @@ from braidflow.core.errors import OutOfMemoryError
 from braidflow.core.meta import Layout
 from braidflow.runtime import debugging, memory, sites
 
+# The check that stands for an exception of Python's. Its value is what `keep` gave.
+KEPT = "kept", ""
+_kept: list[tuple[str, str]] = []
+
+
+def worded(error: BaseException) -> tuple[str, str]:
+    """The kind and the message with which `raise_fault` raises it again."""
+    kind, message = type(error).__name__, str(error).encode(errors="backslashreplace").decode()
+    is_known = type(error) in (getattr(builtins, kind, None), OutOfMemoryError)
+    if not is_known or isinstance(error, SystemExit | UnicodeError):
+        return "RuntimeError", f"{kind}: {message}"
+    return kind, message
+
+
+def keep(error: BaseException) -> int:
+    if (words := worded(error)) not in _kept:
+        _kept.append(words)
+    return _kept.index(words)
+
 
 def _raise_out_of_memory(size: int, op: str, layout: Layout | None) -> NoReturn:
     purpose = "its working memory" if layout is None else layout.meta
@@ -30,6 +49,8 @@ def located(error: Exception, site: tuple[int, int], text: str | None = None) ->
 def raise_fault(op: str, kind: str, message: str, value: int, bound: int, site: tuple[int, int]) -> NoReturn:
     if kind == "scratch":
         _raise_out_of_memory(value, op, None)
+    if kind == KEPT[0]:
+        kind, message = _kept[value]
     text = message.replace("{value}", str(value)).replace("{bound}", str(bound))
     where = f" on rank {world.rank()}" if world.size() > 1 else ""
     raise located(

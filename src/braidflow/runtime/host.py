@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import collections
 import os
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from braidflow import _native
 from braidflow._native import Executor, Storage
-from braidflow.runtime import threads
+from braidflow.runtime import faults, threads
 
 _THREAD_NAME = "flow-host"
 
@@ -43,10 +42,7 @@ class _Stream:
             elif instead is not None:
                 instead()
         except BaseException as error:
-            kind = type(error).__name__
-            message = str(error).encode(errors="backslashreplace").decode()
-            if getattr(builtins, kind, None) is not type(error) or isinstance(error, SystemExit | UnicodeError):
-                kind, message = "RuntimeError", f"{kind}: {message}"
+            kind, message = faults.worded(error)
         _native.end_host(kind, message)
 
 

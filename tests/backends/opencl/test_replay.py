@@ -3,6 +3,7 @@
 It shows what is recorded and when. It is no evidence that a CUDA graph runs.
 """
 
+import contextlib
 import gc
 import weakref
 
@@ -131,3 +132,21 @@ def test_a_library_sees_only_aligned_tensors(start, driver):
     program.compile()((source, target))
     assert seen == [0, 0, 0.5]
     assert result.tolist() == [float(at) if start <= at < start + 5 else 0 for at in range(12)]
+
+
+@pytest.mark.parametrize("observer", ["profiler", "odb"])
+def test_a_recording_is_not_replayed_while_it_is_observed(recordings, observer):
+    def observe(number, step):
+        if number == 5:
+            if observer == "odb":
+                flow.odb.break_on("sin")
+                stack.callback(flow.odb.clear_breakpoints)
+            else:
+                stack.enter_context(flow.profiler.profile())
+        if number == 7:
+            stack.close()
+
+    with contextlib.ExitStack() as stack:
+        losses = train("opencl", observe)
+    np.testing.assert_allclose(losses, train("cpu"), 1e-4)
+    assert recordings[-1] == 5

@@ -9,7 +9,9 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from braidflow._native import Storage
 from braidflow.backends.common.program import GPU_SCHEDULES, Schedule
+from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.plan import DevicePlan
 from braidflow.backends.gpu.replay import Replay
 from braidflow.core import dtypes
@@ -18,7 +20,7 @@ from braidflow.core.errors import OutOfMemoryError
 from braidflow.core.meta import Layout
 from braidflow.kernel.targets.c import SourceKernel
 from braidflow.kernel.targets.processor import Target
-from braidflow.runtime import threads
+from braidflow.runtime import debugging, threads
 from braidflow.runtime.memory import human
 
 T = TypeVar("T")
@@ -29,19 +31,32 @@ Place = tuple[Any, int]
 class DeviceStorage:
     """A tensor's memory on an accelerator. An empty one has no buffer."""
 
-    __slots__ = ("driver", "buffer", "nbytes", "aliases", "pinned", "__weakref__")
+    __slots__ = ("driver", "buffer", "nbytes", "aliases", "pinned", "token", "__weakref__")
     shared = borrowed = False
 
     def __init__(self, driver: Driver, buffer: Any, nbytes: int) -> None:
         self.driver, self.buffer, self.nbytes, self.aliases, self.pinned = driver, buffer, nbytes, None, False
+        # What stands for it in the VM, if an op on it was submitted while odb was in use.
+        self.token: Storage | None = None
+
+    def settle(self, write: bool) -> None:
+        """Waits until the device's queue has the ops that must precede a read, or a write, and raises their errors."""
+        if (token := self.token) is not None:
+            is_over = not debugging.is_active()
+            token.wait(write or is_over)
+            if is_over:
+                self.token = None
 
     def read(self, destination: np.ndarray, offset: int) -> None:
+        self.settle(False)
         self.driver.read(self.buffer, destination, offset)
 
     def read_later(self, offset: int, size: int) -> Callable[[], np.ndarray]:
+        self.settle(False)
         return self.driver.read_later((self.buffer, offset), size)
 
     def write(self, source: np.ndarray, is_pinned: bool = False) -> None:
+        self.settle(True)
         self.driver.write(self.buffer, source, is_pinned)
 
     def wait(self, *arguments: Any) -> NoReturn:
@@ -69,12 +84,15 @@ class Driver(abc.ABC):
 
     def __init__(self, place: device) -> None:
         self.device, self.replays = place, weakref.WeakSet[Replay]()
-        threads.device_waits.append(self.synchronize)
+        threads.device_waits.extend([ordering.catch_up, self.synchronize])
 
     def allocate(self, size: int, op: str, layout: Layout | None) -> Any:
         if layout is not None and layout.meta.dtype is dtypes.float64 and not self.target.has_float64:
             raise TypeError(f"{op}: {self.device} has no float64; use float32 there, or the CPU")
         buffer = self._within_limit(size)
+        if size and buffer is None and ordering.has_calls():
+            ordering.rest()
+            buffer = self._within_limit(size)
         if size and buffer is None and self.replays:
             self._release_replays()
             buffer = self._within_limit(size)
@@ -161,4 +179,5 @@ class Driver(abc.ABC):
     def launch(self, compiled: Any, tasks: int, arguments: Sequence[Any]) -> None: ...
 
     @abc.abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Waits for the queue, after `ordering.catch_up`."""

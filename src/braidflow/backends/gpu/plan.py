@@ -1,4 +1,7 @@
-"""An accelerator's counterpart of the native plan. The device's queue is asynchronous, so the caller enqueues."""
+"""An accelerator's counterpart of the native plan. The device's queue is asynchronous, so the caller enqueues.
+
+Only while odb is in use does a call go through the VM: see `ordering`.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import numpy as np
 
 from braidflow import _native
 from braidflow._native import Handle, Kind, new_tensor
+from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.replay import Extent, Replay
 from braidflow.backends.gpu.steps import Operands, make_step
 from braidflow.backends.gpu.timing import Part, timeline_of
@@ -42,6 +46,11 @@ class DevicePlan:
     def run(self, arguments: tuple[Any, ...]) -> Any:
         """None, with nothing queued, if an input has another layout, or a graph's inputs overlap."""
         driver, storages, addends = self._driver, list[Any](), list[Any]()
+        # A tuner's trial has no tensors, and must run at once.
+        is_ordered = ordering.is_needed() and bool(self._inputs or self._outputs) and bool(self._parts)
+        if is_ordered:
+            # So the VM's queue keeps no memory from being reused, unless it is paused.
+            ordering.rest()
         for (kind, layout, itemsize, span), argument in zip(self._inputs, arguments, strict=True):
             if kind not in _TENSORS:
                 storages.append(None)
@@ -51,8 +60,11 @@ class DevicePlan:
                 return None
             storages.append(storage := argument._storage)
             addends.append(start := argument._offset * itemsize)
-            if layout.meta.device is driver.device and getattr(storage, "driver", None) is not driver:
-                storage.wait(False)
+            if layout.meta.device is driver.device:
+                if getattr(storage, "driver", None) is not driver:
+                    storage.wait(False)
+                if storage.token is not None and not is_ordered:
+                    storage.settle(kind is not Kind.READ)
             if span and not 0 <= start <= storage.nbytes - span:
                 raise RuntimeError(f"{self._name}: a tensor reaches outside its storage")
         if self._is_graph and self._writes_overlap(storages, addends):
@@ -60,8 +72,12 @@ class DevicePlan:
         made = [driver.allocate(size, self._name, layout) for layout, size in self._outputs]
         buffers = [getattr(each, "buffer", None) for each in (*storages, *made)]
         operands = Operands(buffers, addends + [0] * len(made))
-        self._run_directly(operands)
-        debugging.check_breakpoint(self._name)
+        if is_ordered:
+            self._submit(operands, storages, made)
+        else:
+            self._run_directly(operands)
+            if debugging.breakpoints and not ordering.bypasses_vm():
+                debugging.check_breakpoint(self._name)
         results = [new_tensor(storage, layout) for storage, (layout, _) in zip(made, self._outputs)]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -71,6 +87,19 @@ class DevicePlan:
     def _add_temporaries(self, operands: Operands) -> None:
         operands.buffers.extend(map(self._allocate, self._temporaries))
         operands.addends.extend([0] * len(self._temporaries))
+
+    def _submit(self, operands: Operands, storages: Sequence[Any], made: Sequence[Any]) -> None:
+        def launch(index: int) -> ordering.Report:
+            report = self._launch(operands, index)
+            return ordering.PASSED if report is None else self._read_report(report)
+
+        self._add_temporaries(operands)
+        used = [
+            (storage, Kind.UPDATE if kind is Kind.OVERWRITE and span != storage.nbytes else kind)
+            for (kind, layout, _, span), storage in zip(self._inputs, storages)
+            if kind in _TENSORS and layout.meta.device is self._driver.device
+        ]
+        ordering.submit(self._name, ordering.Call(self._driver, self._parts, self._steps, launch), used, made)
 
     def _run_directly(self, operands: Operands) -> None:
         if (timeline := timeline_of(self._driver)) is not None:
@@ -118,16 +147,19 @@ class DevicePlan:
         ]
         return Replay(self._driver, self._name, self._steps, extents, self._temporaries)
 
-    def _check(self, index: int, report: Any) -> None:
+    def _read_report(self, report: Any) -> ordering.Report:
         """A kernel that checks its data is waited for, so that nothing runs on what it has refused."""
         self._driver.read(report, found := np.empty(3, np.int64), 0)
-        number, value, bound = found.tolist()
+        return found.tolist()
+
+    def _check(self, index: int, report: Any) -> None:
+        number, value, bound = self._read_report(report)
         if number:
             self._driver.write(report, np.zeros(3, np.int64))
             op, site, *_ = next(part for part in self._parts if index in part.steps)
             kind, message = self._steps[index].failures[number - 1]
             if kind == FloatingPointError.__name__:
-                return _native.stop_here(message, op)
+                return None if ordering.bypasses_vm() else _native.stop_here(message, op)
             faults.raise_fault(op, kind, message, value, bound, site or _native.call_site())
 
     def _writes_overlap(self, storages: Sequence[Any], starts: Sequence[Any]) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from braidflow.runtime import ranges, sites
@@ -36,11 +36,11 @@ class Timeline:
 
     def __init__(self, driver: Driver, track: int) -> None:
         self._driver, self._track = driver, track
-        self._spans: list[tuple[Part, tuple[int, int], int, Any, Any]] = []
+        self._spans: list[tuple[Part, tuple[int, int], Callable[[], int], Any, Any]] = []
         self._queueings: list[Range] = []
 
-    def add(self, part: Part, site: tuple[int, int], sequence: int, start: Any) -> None:
-        """The part lasts from the mark `start` until what is queued now has run."""
+    def add(self, part: Part, site: tuple[int, int], sequence: Callable[[], int], start: Any) -> None:
+        """The part lasts from the mark `start` until what is queued now has run. It may be numbered later."""
         self._spans.append((part, part.site or site, sequence, start, self._driver.mark()))
 
     @contextlib.contextmanager
@@ -50,7 +50,7 @@ class Timeline:
         try:
             yield
         finally:
-            self.add(part, site, sequence, start)
+            self.add(part, site, lambda: sequence, start)
             thread = threading.current_thread().name, threading.get_native_id()
             times, line = (began, time.monotonic_ns()), sites.resolve(part.site or site)
             self._queueings.append(Range(part.name, *thread, *times, Kind.RUN, sequence, line, *part.summary))
@@ -66,7 +66,7 @@ class Timeline:
             began = now - round(driver.seconds_between(start, last) * 1e9)
             times = began, began + round(driver.seconds_between(start, end) * 1e9)
             track = str(driver.device), self._track
-            yield Range(part.name, *track, *times, Kind.DEVICE, sequence, sites.resolve(site), *part.summary)
+            yield Range(part.name, *track, *times, Kind.DEVICE, sequence(), sites.resolve(site), *part.summary)
 
 
 def timeline_of(driver: Driver) -> Timeline | None:

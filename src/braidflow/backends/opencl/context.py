@@ -18,6 +18,7 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from braidflow.backends import opencl
+from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.driver import Driver, Place, T
 from braidflow.backends.opencl.tuning import Tuner
 from braidflow.core import settings
@@ -33,6 +34,7 @@ _GROUP_SIZE = 128
 _LAUNCHES_AHEAD = 256
 # Plans keep their own programs alive, so an entry that leaves the table costs one read of the disk cache at most.
 _MOST_PROGRAMS = 2048
+_NO_LOCK = contextlib.nullcontext()
 
 
 class _Compiled:
@@ -69,7 +71,7 @@ class Context(Driver):
         )
         is_exact = hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(is_exact)
-        self._tuner = Tuner(f"{self.identity} | {style}", self.synchronize, cl.Error)
+        self._tuner = Tuner(f"{self.identity} | {style}", self.queue.finish, cl.Error)
         self._programs: dict[str, _Compiled] = {}
         self._compiling = threading.Lock()
         self._enqueuing = threading.RLock()
@@ -86,6 +88,7 @@ class Context(Driver):
 
     def _rest(self) -> None:
         """The driver's threads do not survive a fork, so none may hold a lock that freeing a kernel takes."""
+        ordering.rest()
         self._enqueuing.acquire()
         self._finish()
 
@@ -184,7 +187,8 @@ class Context(Driver):
             kernel.set_arg(index, argument)
         size = compiled.group_size
         try:
-            with self._enqueuing:
+            # A fork waits for the VM's worker with the lock held.
+            with _NO_LOCK if ordering.this_thread.is_worker else self._enqueuing:
                 event = cl.enqueue_nd_range_kernel(self.queue, kernel, (round_up(tasks, size),), (size,))
         except cl.MemoryError as error:
             # Some drivers give a buffer its memory only now.
@@ -197,4 +201,5 @@ class Context(Driver):
 
     def synchronize(self) -> None:
         opencl.check_process()
+        ordering.catch_up()
         self.queue.finish()
