@@ -42,7 +42,8 @@ class Call:
 
     def __init__(self, driver: Driver, parts: Sequence[Part], steps: Sequence[Any], launch: Callable[[int], Report]):
         self.driver, self.parts, self.steps, self.launch = driver, parts, steps, launch
-        self.site, self._start = _native.call_site(), None
+        self.site = _native.call_site()
+        self._start: Any = None
         # The sequence number of its last instruction, once it has one. The profiler keeps this list, and not the call.
         self.last = [0]
 
@@ -130,7 +131,7 @@ def _token(storage: DeviceStorage) -> Any:
 def submit(name: str, call: Call, used: Sequence[tuple[DeviceStorage, Kind]], made: Sequence[DeviceStorage]) -> None:
     """The VM must be at `rest`, or a new token might seem to be in use by what had its block before."""
     ticket, (first, *_) = next(_tickets), call.parts
-    steps = [
+    steps: list[tuple[Any, ...]] = [
         (_KERNEL_ADDRESS, 1, 0, [ticket, number, index, os.getpid()], [], [*call.steps[index].failures, faults.KEPT])
         for number, part in enumerate(call.parts)
         for index in part.steps
