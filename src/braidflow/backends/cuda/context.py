@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import cupy
 import numpy as np
 from cupy.cuda import runtime
+from cupy.cuda.function import CIntptr
 
 from braidflow.backends import cuda
 from braidflow.backends.common.program import GPU_SCHEDULES
@@ -17,6 +19,7 @@ from braidflow.backends.cuda import libraries, nvrtc
 from braidflow.backends.gpu.driver import Driver, Place
 from braidflow.core import settings
 from braidflow.core.devices import device
+from braidflow.core.errors import OutOfMemoryError
 from braidflow.core.shapes import ceil_divide
 from braidflow.kernel.targets.c import ENTRY, SourceKernel
 
@@ -50,20 +53,26 @@ class Context(Driver):
         self.index = place.index or 0
         self.activate()
         self.properties = properties = runtime.getDeviceProperties(self.index)
+        nvrtc.check_capability(properties["major"], properties["minor"])
         self.target = nvrtc.target_for(
             f"sm_{properties['major']}{properties['minor']}", properties["multiProcessorCount"]
         )
         self.largest_buffer, self.largest_group = properties["totalGlobalMem"], properties["maxThreadsPerBlock"]
         self.limit = min(self.largest_buffer, settings.MEMORY_LIMIT.get() or self.largest_buffer)
         self.pool, self.pinned_pool = cupy.cuda.MemoryPool(), cupy.cuda.PinnedMemoryPool()
+        # A pool cuts any free block, and cannot release one while a piece is in use, so what lasts has its own.
+        self._lasting_pool = cupy.cuda.MemoryPool()
         self.queue = cupy.cuda.Stream(non_blocking=True)
-        # A recording thread's launches go to a stream of its own, so that other threads' stay out of its graph.
+        # A recording thread's launches go to this one, so that other threads' stay out of its graph.
+        self._recorder, self._recorder_lock = cupy.cuda.Stream(non_blocking=True), threading.Lock()
         self._own = threading.local()
         self._kernels: dict[str, tuple[Any, int]] = {}
         self._lock, self._allocated, self.peak = threading.RLock(), 0, 0
         # The collector may free a buffer at any moment, so it only leaves a note.
         self._freed = collections.deque[int]()
-        self._uploads, self._staged = collections.deque[tuple[Any, np.ndarray]](), 0
+        # Copies under way, each with its event and its pinned memory, which must not be reused before then.
+        self._transfers, self._staged = collections.deque[tuple[Any, np.ndarray, int]](), 0
+        self._transfers_lock = threading.RLock()
         super().__init__(place)
 
     def activate(self) -> None:
@@ -96,18 +105,32 @@ class Context(Driver):
 
     def pinned_array(self, size: int) -> np.ndarray:
         self.activate()
-        return np.frombuffer(self.pinned_pool.malloc(size), np.uint8, size)
+        try:
+            return np.frombuffer(self.pinned_pool.malloc(size), np.uint8, size)
+        except runtime.CUDARuntimeError as error:
+            if "MemoryAllocation" not in str(error):
+                raise
+            raise OutOfMemoryError(f"can't allocate {size} bytes of pinned memory. Pin fewer tensors.") from None
+
+    def own_buffer(self, size: int) -> Buffer:
+        """For the back end's own use, outside the tensors' budget."""
+        self.activate()
+        for _ in range(2):
+            with contextlib.suppress(cupy.cuda.memory.OutOfMemoryError):
+                memory = self._lasting_pool.malloc(size)
+                return Buffer(memory.ptr, memory)
+            self.pool.free_all_blocks()
+        raise OutOfMemoryError(f"can't allocate memory on {self.device}: {size} bytes to work in. Free some tensors.")
 
     def constant_buffer(self, words: np.ndarray) -> Buffer:
-        self.activate()
-        memory = self.pool.malloc(words.nbytes)
-        self.write(buffer := Buffer(memory.ptr, memory), words)
+        self.write(buffer := self.own_buffer(words.nbytes), words)
         return buffer
 
     def free_cached(self) -> None:
         self.synchronize()
-        self.pool.free_all_blocks()
-        self.pinned_pool.free_all_blocks()
+        self._release_transfers()
+        for pool in (self.pool, self._lasting_pool, self.pinned_pool):
+            pool.free_all_blocks()
 
     def identity_of(self, buffer: Buffer) -> int:
         return buffer.address
@@ -119,18 +142,36 @@ class Context(Driver):
         stream = self.stream.ptr
         runtime.memcpyAsync(address_of(destination), address_of(source), size, runtime.memcpyDeviceToDevice, stream)
 
+    def _transfer(self, destination: int, source: int, size: int, kind: int) -> Any:
+        """Gives its event. It is never recorded, since a graph would use the host's memory long after."""
+        self.activate()
+        runtime.memcpyAsync(destination, source, size, kind, self.queue.ptr)
+        return self.queue.record(cupy.cuda.Event(disable_timing=True))
+
+    def _hold(self, done: Any, pinned: np.ndarray, uploaded: int = 0) -> None:
+        with self._transfers_lock:
+            self._transfers.append((done, pinned, uploaded))
+            self._staged += uploaded
+            self._release_transfers()
+
+    def _release_transfers(self) -> None:
+        """Those that have ended. While too much is being uploaded, it waits for all but the newest."""
+        with self._transfers_lock:
+            held = self._transfers
+            while held and (self._staged > _MOST_STAGED_BYTES and len(held) > 1 or held[0][0].done):
+                held[0][0].synchronize()
+                self._staged -= held.popleft()[2]
+
     def _download(self, destination: np.ndarray, source: Place) -> Any:
-        stream = self.stream
-        runtime.memcpyAsync(
-            destination.ctypes.data, address_of(source), destination.nbytes, runtime.memcpyDeviceToHost, stream.ptr
-        )
-        return stream.record()
+        address, size = destination.ctypes.data, destination.nbytes
+        return self._transfer(address, address_of(source), size, runtime.memcpyDeviceToHost)
 
     def read(self, buffer: Buffer, destination: np.ndarray, offset: int) -> None:
         self._download(destination, (buffer, offset)).synchronize()
 
     def read_later(self, source: Place, size: int) -> Callable[[], np.ndarray]:
         done = self._download(array := self.pinned_array(size), source)
+        self._hold(done, array)
 
         def wait() -> np.ndarray:
             self.activate()
@@ -140,20 +181,14 @@ class Context(Driver):
         return wait
 
     def write(self, buffer: Buffer, source: np.ndarray, is_pinned: bool = False) -> None:
-        stream, is_staged = self.stream, not is_pinned and source.nbytes <= _MOST_STAGED_BYTES
-        if is_staged:
-            source, given = self.pinned_array(source.nbytes), source
+        if not is_pinned and source.nbytes <= _MOST_STAGED_BYTES:
+            source, given, is_pinned = self.pinned_array(source.nbytes), source, True
             source[:] = given.reshape(-1).view(np.uint8)
-        runtime.memcpyAsync(buffer.address, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, stream.ptr)
-        if not is_staged and not is_pinned:
-            return stream.synchronize()
-        with self._lock:
-            self._uploads.append((stream.record(), source))
-            self._staged += source.nbytes
-            while self._uploads and (self._staged > _MOST_STAGED_BYTES or self._uploads[0][0].done):
-                self._uploads[0][0].synchronize()
-                self._staged -= self._uploads.popleft()[1].nbytes
-        return None
+        done = self._transfer(buffer.address, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
+        if is_pinned:
+            self._hold(done, source, source.nbytes)
+        else:
+            done.synchronize()
 
     def compiled(self, kernel: SourceKernel) -> tuple[Any, int]:
         if kernel.symbol not in self._kernels:
@@ -169,15 +204,20 @@ class Context(Driver):
 
     def record(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         self.activate()
-        stream = cupy.cuda.Stream(non_blocking=True)
-        # Relaxed, since the pool may have to grow meanwhile.
-        stream.begin_capture(runtime.streamCaptureModeRelaxed)
-        self._own.recording = stream
-        try:
-            enqueue()
-        finally:
-            self._own.recording = None
-            graph = stream.end_capture()
+        with self._recorder_lock:
+            # Relaxed, since the pool may have to grow meanwhile, and other threads carry on.
+            self._recorder.begin_capture(runtime.streamCaptureModeRelaxed)
+            try:
+                self._own.recording = self._recorder
+                enqueue()
+            except BaseException:
+                # Ending a spoilt capture frees the stream, but raises an error that would hide the cause.
+                with contextlib.suppress(runtime.CUDARuntimeError):
+                    self._recorder.end_capture()
+                raise
+            finally:
+                self._own.recording = None
+            graph = self._recorder.end_capture()
         return lambda: graph.launch(self.stream)
 
     def mark(self) -> Any:
@@ -198,4 +238,4 @@ def _argument(value: Any) -> Any:
     """CuPy passes an array of one element by value, which is how a structure travels."""
     if type(value) is bytes:
         return np.frombuffer(value, f"V{len(value)}")
-    return value.address if type(value) is Buffer else 0 if value is None else value
+    return CIntptr(value.address) if type(value) is Buffer else CIntptr(0) if value is None else value

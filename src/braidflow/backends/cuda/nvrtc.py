@@ -20,12 +20,22 @@ def target_for(architecture: str, processors: int) -> Target:
     return Target("cuda", architecture, "", 4, 0, _SHARED_BYTES, dialect="cuda", task_elements=1, wanted_tasks=tasks)
 
 
+def check_capability(major: int, minor: int) -> None:
+    known = load_cupy().cuda.nvrtc.getSupportedArchs()
+    if 10 * major + minor not in known:
+        raise RuntimeError(
+            f"this GPU has compute capability {major}.{minor}, but the installed NVRTC compiles only for "
+            f"{', '.join(str(each / 10) for each in known)}; upgrade nvidia-cuda-nvrtc, or use another GPU"
+        )
+
+
 def compile_source(text: str, architecture: str) -> bytes:
     nvrtc = load_cupy().cuda.nvrtc
     program = nvrtc.createProgram(text, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*_OPTIONS, f"--gpu-architecture={architecture}"])
-        return nvrtc.getCUBIN(program)
+        # CuPy drops the last byte, taking it for a string's terminator.
+        return nvrtc.getCUBIN(program) + b"\0"
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC failed for {architecture} ({error}):\n{nvrtc.getProgramLog(program)}") from None
     finally:

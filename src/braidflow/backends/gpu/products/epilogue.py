@@ -117,7 +117,7 @@ def library_result(
     """Where a library writes a product, dense in that order. The bias and the epilogue follow in one kernel."""
     with ending(order, element) as epilogue:
         operands, formula, has_bias = epilogue.biased(bias)
-        if formula == _STORE and not has_bias and operands[0].dtype is element:
+        if formula == _STORE and len(operands) == 1 and operands[0].dtype is element and operands[0].is_dense(order):
             yield operands[0]
             return
         yield (result := program.temporary(epilogue.shape, element, order))
