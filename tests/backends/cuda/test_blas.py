@@ -15,11 +15,13 @@ from numpy.lib.stride_tricks import as_strided
 
 import braidflow as flow
 from braidflow.backends.common.operand import Operand
+from braidflow.backends.common.planner import build_program
 from braidflow.backends.cuda import cublas, libraries
 from braidflow.backends.cuda.libraries import blas
 from braidflow.backends.drivers import driver_of
 from braidflow.core.op import forget_plans
 from braidflow.nn.functional import linear
+from braidflow.ops.matmul import MATMUL
 
 ELEMENTS = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 FLOATS = [flow.float16, flow.bfloat16, flow.float32, flow.float64]
@@ -162,7 +164,6 @@ CASES = {
     "broadcast": (flow.matmul, (2, 1, 5, 7), (3, 7, 4)),
     "heads": (lambda a, b: a.transpose(1, 2) @ b.permute(0, 2, 3, 1), (2, 5, 3, 4), (2, 6, 3, 4)),
     "vector": (linear, (7,), (3, 7), (3,)),
-    "strided destination": (lambda a, b, out: flow.mm(a, b, out=out.clone().t()), (5, 7), (7, 3), (3, 5)),
 }
 
 
@@ -170,6 +171,14 @@ CASES = {
 def test_equals_the_cpu(name, device, calls):
     compare(device, *CASES[name])
     assert len(calls) == 1
+
+
+def test_a_strided_destination_is_filled_by_a_copy(device, calls):
+    matrix, destination = flow.arange(9.0).view(3, 3), flow.zeros(3, 3, device=device).t()
+    factor = matrix.to(device)
+    program = build_program(MATMUL, [factor._layout] * 2, (), [factor._layout], destination._layout)
+    program.compile()((factor, factor, destination))
+    assert calls and destination.tolist() == (matrix @ matrix).tolist()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
