@@ -2,6 +2,8 @@
 
 import sys
 
+from braidflow.backends import cuda
+from braidflow.backends.cuda.cudnn_loader import load_cudnn
 from braidflow.backends.cuda.switches import Switches
 
 enabled = allow_tf32 = True
@@ -9,11 +11,17 @@ benchmark = deterministic = False
 
 
 def is_available() -> bool:
-    return False
+    """Whether cuDNN is installed and has a GPU to run on."""
+    try:
+        return cuda.device_count() > 0 and load_cudnn() is not None
+    except RuntimeError:
+        return False
 
 
-def version() -> None:
-    return None
+def version() -> int | None:
+    """Of the installed library, such as 91300 for 9.13.0. It needs no GPU."""
+    front_end = load_cudnn()
+    return None if front_end is None else front_end.backend_version()
 
 
 sys.modules[__name__].__class__ = Switches

@@ -9,7 +9,7 @@ import numpy as np
 
 from braidflow._native import Handle, launch_key, new_tensor, range_pop, range_push
 from braidflow.backends.common.planner import build_program
-from braidflow.backends.common.program import SCHEDULES, device_of, schedules_for
+from braidflow.backends.common.program import GPU_SCHEDULES, SCHEDULES, device_of, schedules_for
 from braidflow.core import dtypes
 from braidflow.core import strides as stride_rules
 from braidflow.core.devices import META
@@ -101,11 +101,20 @@ def composite(op: Op, described: Sequence[Description], attributes: Inputs) -> C
     """The decomposition to use for the call, if no kernel or signature serves it better."""
     if op.spread is not None and is_global(described) and (found := op.spread(*metas_of(described), *attributes)):
         return found
-    return (
-        None
-        if op.name in schedules_for(device_of(described)) or op.expression or op.reducer or op.kernel
-        else op.decomposition
-    )
+    if op.decomposition is None or op.expression or op.reducer or op.kernel or is_scheduled(op, described, attributes):
+        return None
+    return op.decomposition
+
+
+def is_scheduled(op: Op, described: Sequence[Description], attributes: Inputs) -> bool:
+    """Whether a schedule takes the call. One that only a vendor's library has declines much, and so is tried."""
+    place = device_of(described)
+    if op.name not in schedules_for(place):
+        return False
+    if not place.is_accelerator or op.name in GPU_SCHEDULES or is_global(described):
+        return True
+    outputs = infer(op, described, attributes)
+    return outputs is not None and build_program(op, described, attributes, outputs) is not None
 
 
 def is_global(described: Sequence[Any]) -> bool:

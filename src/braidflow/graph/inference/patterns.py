@@ -6,7 +6,7 @@ import itertools
 import math
 from typing import Any
 
-from braidflow.backends.common.program import schedules_for
+from braidflow.core.meta import Layout, number_meta
 from braidflow.graph.inference.matching import Matcher
 from braidflow.graph.inference.weights import Weights
 from braidflow.graph.ir import Computation, Node, Value
@@ -15,6 +15,7 @@ from braidflow.ops.activations import gelu
 from braidflow.ops.attention import ATTENTION, scaled_dot_product_attention
 from braidflow.ops.layer_norms import layer_norm
 from braidflow.tensor import Tensor
+from braidflow.tensor.execution import is_scheduled
 
 
 def _scaled(graph: Matcher, value: Value) -> tuple[Any, float]:
@@ -107,11 +108,16 @@ def _same_rows(graph: Matcher, value: Value) -> Value:
     return value
 
 
+def _has_attention(result: Value, depth: int, keys: int, is_masked: bool) -> bool:
+    *batch, queries, width = result.meta.shape
+    sizes = (queries, depth), (keys, depth), (keys, width), (queries, keys)
+    *factors, mask = (Layout(result.meta.like((*batch, *size))) for size in sizes)
+    inputs = [*factors, mask if is_masked else None, number_meta(1.0), None, None, None, None]
+    return is_scheduled(ATTENTION, inputs, (False, None))
+
+
 def _attention(graph: Matcher, result: Value) -> Tensor | None:
     if (second := graph.producer(result, "matmul")) is None:
-        return None
-    # Without a kernel of its own, it would only become the same ops again.
-    if ATTENTION.name not in schedules_for(result.meta.device):
         return None
     weights, value = second.inputs
     softmax = graph.producer(_same_rows(graph, weights), "softmax")
@@ -130,6 +136,9 @@ def _attention(graph: Matcher, result: Value) -> Tensor | None:
         (query, of_query), (key, of_key) = (_scaled(graph, each) for each in first.inputs)
         if not 0 < abs(scale := scale * of_query * of_key) < math.inf:
             continue
+        # Without a kernel of its own, it would only become the same ops again.
+        if not _has_attention(result, query.meta.shape[-1], weights.meta.shape[-1], mask is not None):
+            return None
         if mask is not None:
             # ONNX gives NaN for a row that is all minus infinity, where our attention would give zeros.
             mask = graph.tensor(mask).to(weights.meta.dtype)
