@@ -21,5 +21,5 @@ def test_scripts_that_look_for_a_gpu_find_none():
     )
     assert flow.cuda.device_count() == 0 and flow.accelerator.current_accelerator() is None
     for needs_gpu in (flow.ones(1).cuda, flow.cuda.synchronize, flow.cuda.Stream):
-        with pytest.raises(RuntimeError, match="no CUDA back end"):
+        with pytest.raises(RuntimeError, match="CUDA.*(driver|extra)"):
             needs_gpu()

@@ -1,5 +1,12 @@
 """Intel's GPUs, for which braidflow has no back end."""
 
-from braidflow.cuda import device_count, is_available, is_current_stream_capturing
 
-__all__ = ["device_count", "is_available", "is_current_stream_capturing"]
+def is_available() -> bool:
+    return False
+
+
+is_current_stream_capturing = is_available
+
+
+def device_count() -> int:
+    return 0

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from braidflow.backends.cuda import presence
 from braidflow.core import dtypes
 from braidflow.core.devices import device
 from braidflow.tensor.autocast import DeviceTypes, call_in, cast
@@ -61,7 +62,7 @@ def _kind(device_type: str) -> str:
 def _supported(device_type: str) -> str:
     kind = _kind(device_type)
     if kind not in _DEFAULT_TYPES:
-        raise RuntimeError(f"autocast: unsupported device_type {device_type!r}; use 'cpu' or 'opencl'")
+        raise RuntimeError(f"autocast: unsupported device_type {device_type!r}; use 'cpu', 'cuda' or 'opencl'")
     return kind
 
 
@@ -158,7 +159,7 @@ class autocast:
         self.fast_dtype = get_autocast_dtype(self.device) if dtype is None else dtype
         if not isinstance(self.fast_dtype, dtypes.dtype) or not isinstance(enabled, bool):
             raise TypeError(f"autocast: expected a dtype and True or False, but got {dtype=} and {enabled=}")
-        if enabled and self.device == "cuda":
+        if enabled and self.device == "cuda" and not presence.is_available():
             warnings.warn("CUDA is not available. Disabling autocast; device_type='cpu' has it.", stacklevel=2)
             enabled = False
         elif enabled and self.fast_dtype not in (dtypes.bfloat16, dtypes.float16):

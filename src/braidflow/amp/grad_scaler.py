@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from braidflow.backends.cuda import presence
 from braidflow.core import dtypes
 from braidflow.core.devices import device as parse_device
 from braidflow.core.errors import TraceError
@@ -167,7 +168,7 @@ class GradScaler(_Scaler):
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        if parse_device(device).type == "cuda" and enabled:
+        if parse_device(device).type == "cuda" and enabled and not presence.is_available():
             warnings.warn("CUDA is not available. Disabling the GradScaler; device='cpu' has one.", stacklevel=3)
             enabled = False
         super().__init__(init_scale, enabled)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from braidflow.backends.cuda import presence
 from braidflow.core import devices, dtypes, shapes, strides
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.core.op import Op
@@ -16,10 +17,11 @@ from braidflow.core.strides import memory_format as MemoryFormat
 from braidflow.ops.families import meta_of
 from braidflow.ops.labels import broadcast_labels
 from braidflow.ops.registration import attach, method, public
-from braidflow.tensor import Tensor, apply, apply_into
+from braidflow.tensor import Tensor, apply, apply_into, crossings, pinning
 from braidflow.tensor.dispatch import is_recording
 from braidflow.tensor.execution import execute
 from braidflow.tensor.pieces import Piece
+from braidflow.tensor.state import state
 
 
 def _check_source(source: TensorMeta, target: TensorMeta) -> TensorMeta:
@@ -136,7 +138,17 @@ def to(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
     layout = layout_like(self, dtype, device, memory_format)
     if layout.meta is self._layout.meta and not copy and _has_format(self, memory_format):
         return self
+    if device is not None and keywords.get("non_blocking", next((each for each in arguments if type(each) is bool), 0)):
+        return _without_blocking(apply, COPY, (self,), (layout,))
     return apply(COPY, (self,), (layout,))
+
+
+def _without_blocking(copy: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    outer, state.non_blocking = state.non_blocking, True
+    try:
+        return copy(*arguments)
+    finally:
+        state.non_blocking = outer
 
 
 def _has_format(tensor: Tensor, wanted: MemoryFormat | None) -> bool:
@@ -175,24 +187,35 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
 
 
 @method
-def cpu(self: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
-    return to(self, devices.CPU, memory_format=memory_format)
+def cpu(self: Tensor, memory_format: MemoryFormat | None = None, *, non_blocking: bool = False) -> Tensor:
+    return to(self, devices.CPU, non_blocking=non_blocking, memory_format=memory_format)
 
 
 @method
 def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None) -> Tensor:
-    raise RuntimeError("cuda(): braidflow has no CUDA back end. Check cuda.is_available(), and stay on the CPU.")
+    if device is not None and devices.resolve(device).type != "cuda":
+        raise RuntimeError(f"cuda(): Invalid device, must be cuda device, but got {device}; use to()")
+    return to(self, presence.place_of(device), non_blocking=non_blocking, memory_format=memory_format)
+
+
+@method
+def record_stream(self: Tensor, stream: Any) -> None:
+    """A GPU's streams share one queue, so freed memory is never reused too early."""
+    if not self.is_cuda:
+        raise NotImplementedError(f"record_stream: only CUDA tensors have streams, but this is on {self.device}")
 
 
 @method
 def pin_memory(self: Tensor, device: Any = None) -> Tensor:
-    """An ordinary copy: transfers to OpenCL take no pinned memory."""
-    return clone(self)
+    """A copy that a GPU can read without the CPU's help. Where there is no GPU, it is an ordinary copy."""
+    if not pinning.can_pin(self._layout):
+        return clone(self)
+    return self if is_pinned(self) else copy_(pinning.allocate(layout_like(self)), self)
 
 
 @method
 def is_pinned(self: Tensor, device: Any = None) -> bool:
-    return False
+    return self._storage in crossings.pinned_storages
 
 
 @method
@@ -203,6 +226,8 @@ def get_device(self: Tensor) -> int:
 
 @method
 def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
+    if non_blocking:
+        return _without_blocking(copy_, self, src)
     if is_recording(self, src):
         return apply_into(ASSIGN, self, (self, src))
     if self._storage is None:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from braidflow.backends.cuda import presence
 from braidflow.core import devices, dtypes, shapes, strides
 from braidflow.core.meta import Layout, contiguous_layout, result_type
 from braidflow.core.placement import check_dims
@@ -17,7 +18,7 @@ from braidflow.ops.copying import COPY, check_representable, layout_like
 from braidflow.ops.families import meta_of
 from braidflow.ops.registration import attach, method, public
 from braidflow.ops.sparsity import check_strided
-from braidflow.tensor import Tensor, apply, memory
+from braidflow.tensor import Tensor, apply, memory, pinning
 
 # A copy of a number, under the names by which users know it in errors, odb and profiles.
 _FILLS = {name: dataclasses.replace(COPY, name=name) for name in ("zeros", "ones", "full")}
@@ -50,9 +51,13 @@ def strided_layout(name: str, size: Any, stride: Any, dtype: Any, device: Any) -
     return Layout(meta, steps)
 
 
-def filled(name: str, layout: Layout, value: Any, requires_grad: bool = False) -> Tensor:
+def filled(name: str, layout: Layout, value: Any, requires_grad: bool = False, pin_memory: bool = False) -> Tensor:
     """A new tensor that holds `value` everywhere, or undefined values for None."""
-    if value is None:
+    if pin_memory and pinning.can_pin(layout):
+        result = pinning.allocate(layout)
+        if value is not None:
+            result.fill_(value.item() if isinstance(value, Tensor) else value)
+    elif value is None:
         result = memory.allocate(layout, name)
     else:
         value = value.item() if isinstance(value, Tensor) else value
@@ -82,7 +87,11 @@ def _factories(name: str, value: int | None) -> tuple[Callable[..., Tensor], Cal
         if size is None and not sizes:
             raise TypeError(f"{name}() needs a size; use () for a tensor without dimensions")
         return filled(
-            name, new_layout(sizes if size is None else size, dtype, device, memory_format), value, requires_grad
+            name,
+            new_layout(sizes if size is None else size, dtype, device, memory_format),
+            value,
+            requires_grad,
+            pin_memory,
         )
 
     def like(
@@ -96,7 +105,7 @@ def _factories(name: str, value: int | None) -> tuple[Callable[..., Tensor], Cal
         memory_format: MemoryFormat | None = None,
     ) -> Tensor:
         check_strided(name, layout)
-        return filled(name, layout_like(input, dtype, device, memory_format), value, requires_grad)
+        return filled(name, layout_like(input, dtype, device, memory_format), value, requires_grad, pin_memory)
 
     def new(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
         return getattr(namespace, name)(*sizes, **defaults_from(self, options))
@@ -124,7 +133,11 @@ def full(
 ) -> Tensor:
     check_strided("full", layout)
     return filled(
-        "full", new_layout(size, dtype or result_type(meta_of(fill_value)), device), fill_value, requires_grad
+        "full",
+        new_layout(size, dtype or result_type(meta_of(fill_value)), device),
+        fill_value,
+        requires_grad,
+        pin_memory,
     )
 
 
@@ -141,7 +154,7 @@ def full_like(
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
     check_strided("full_like", layout)
-    return filled("full_like", layout_like(input, dtype, device, memory_format), fill_value, requires_grad)
+    return filled("full_like", layout_like(input, dtype, device, memory_format), fill_value, requires_grad, pin_memory)
 
 
 @method
@@ -161,7 +174,9 @@ def empty_strided(
     pin_memory: bool = False,
 ) -> Tensor:
     check_strided("empty_strided", layout)
-    return filled("empty_strided", strided_layout("empty_strided", size, stride, dtype, device), None, requires_grad)
+    return filled(
+        "empty_strided", strided_layout("empty_strided", size, stride, dtype, device), None, requires_grad, pin_memory
+    )
 
 
 @method
@@ -182,4 +197,7 @@ def get_default_device() -> Any:
 @public(method=False)
 def set_default_device(device: Any) -> None:
     """Where this thread's factories put tensors when they are given no device."""
-    devices.defaults.stack[0] = devices.resolve(device)
+    place = devices.resolve(device)
+    if place.type == "cuda":
+        presence.context_of(place)
+    devices.defaults.stack[0] = place

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import types
 from typing import Any
 
 import numpy as np
 
 from braidflow import _native
+from braidflow.backends.cuda import presence
 from braidflow.core import devices, dtypes
-from braidflow.ops.exchange import as_tensor, can_share, frombuffer, share_array, tensor
-from braidflow.ops.registration import method, public
-from braidflow.ops.storages import TypedStorage, is_storage, require_local
-from braidflow.tensor import Tensor
+from braidflow.core.meta import Layout, TensorMeta
+from braidflow.ops.exchange import DLPACK_CUDA, as_tensor, can_share, frombuffer, share_array, tensor
+from braidflow.ops.registration import attach, method, public
+from braidflow.ops.storages import TypedStorage, expose, is_storage, require_local
+from braidflow.tensor import Tensor, memory
+from braidflow.tensor.state import state
 
 # DLPack's numbers for the CPU, and for each dtype's kind with its width in bits.
 _CPU = (1, 0)
@@ -23,7 +27,15 @@ _CODES = {
     )
     for dtype in dtypes.BY_NAME.values()
 }
-_OPENCL = 4
+_CUDA, _OPENCL = DLPACK_CUDA[0], 4
+# Where a capsule's two numbers for the device lie, by the capsule's name.
+_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
@@ -31,7 +43,49 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 def __dlpack_device__(self: Tensor) -> tuple[int, int]:
     if self.is_meta:
         raise ValueError("DLPack has no meta device")
-    return _CPU if self.is_cpu else (_OPENCL, self.get_device())
+    return _CPU if self.is_cpu else (_CUDA if self.is_cuda else _OPENCL, self.get_device())
+
+
+def _expose_on_gpu(name: str, tensor: Tensor) -> None:
+    if state.tracer is not None:
+        state.tracer.refuse(f"exports a tensor through {name}", "do that outside it")
+    if tensor.is_sparse:
+        raise BufferError(f"{name}: a sparse tensor cannot be exported; use to_dense() first")
+    expose(name, tensor)
+
+
+def _exported_from_gpu(tensor: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+    if dl_device is not None and tuple(dl_device) != __dlpack_device__(tensor):
+        if tuple(dl_device) != _CPU or copy is False:
+            raise BufferError(f"__dlpack__: cannot export from {tensor.device} to device {dl_device} with {copy=}")
+        return __dlpack__(tensor.cpu(), max_version=max_version)
+    if stream is not None and (type(stream) is not int or stream < -1 or stream == 0):
+        raise BufferError(f"__dlpack__: stream must be None, -1, 1, 2 or a CUDA stream's handle, but is {stream!r}")
+    from braidflow.backends.cuda import sharing
+
+    source = tensor.clone() if copy else tensor
+    _expose_on_gpu("__dlpack__", source)
+    return sharing.capsule_of(source._storage, source._layout, source._offset, stream, max_version)
+
+
+def _cuda_array_interface(self: Tensor) -> dict[str, Any]:
+    """It waits for the GPU, since not every consumer heeds a stream."""
+    if not self.is_cuda:
+        raise AttributeError(f"Can't get __cuda_array_interface__ of a tensor on {self.device}; use .cuda() first")
+    if self.requires_grad:
+        raise RuntimeError("Can't get __cuda_array_interface__ of a tensor that requires grad; use detach() first")
+    _expose_on_gpu("__cuda_array_interface__", self)
+    self._storage.driver.synchronize()
+    return {
+        "version": 2,
+        "data": (self.data_ptr(), False),
+        "shape": tuple(self.shape),
+        "strides": None if self.is_contiguous() else tuple(step * self.itemsize for step in self.stride()),
+        "typestr": self.dtype.numpy.str,
+    }
+
+
+attach("__cuda_array_interface__", property(_cuda_array_interface))
 
 
 @method
@@ -41,8 +95,10 @@ def __dlpack__(
     require_local("__dlpack__", self, BufferError)
     if self.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
+    if self.is_cuda:
+        return _exported_from_gpu(self, stream, max_version, dl_device, copy)
     if self.device.is_accelerator:
-        raise BufferError(f"__dlpack__: only the CPU's memory is exported, not that of {self.device}; use .cpu() first")
+        raise BufferError(f"__dlpack__: the memory of {self.device} is not exported; use .cpu() first")
     if self.is_meta or stream not in (None, -1) or (dl_device is not None and tuple(dl_device) != _CPU):
         raise BufferError(f"__dlpack__: cannot export from {self.device} to device {dl_device} on stream {stream}")
     source = self.clone() if copy else self
@@ -58,6 +114,34 @@ def __dlpack__(
 def to_dlpack(tensor: Tensor) -> Any:
     """A capsule that one consumer may turn into an array on the tensor's memory."""
     return __dlpack__(tensor.detach())
+
+
+def _device_of(source: Any) -> tuple[int, int]:
+    """It leaves a capsule unused. What is no DLPack source counts as the CPU's, whose import then refuses it."""
+    if hasattr(source, "__dlpack_device__"):
+        return source.__dlpack_device__()
+    for name, offset in _DEVICE_OFFSETS.items():
+        if _is_capsule(source, name):
+            kind, index = (ctypes.c_int32 * 2).from_address(_capsule_address(source, name) + offset)
+            return kind, index
+    return _CPU
+
+
+def _imported_on_gpu(source: Any, index: int) -> Tensor:
+    context = presence.context_of(index)
+    from braidflow.backends.cuda import sharing
+
+    array = sharing.array_of(context, source)
+    meta = TensorMeta(array.shape, dtypes.from_numpy(array.dtype), context.device)
+    if not array.size:
+        return memory.allocate(Layout(meta), "from_dlpack")
+    if any(step < 0 for size, step in zip(array.shape, array.strides) if size > 1) or array.data.ptr % array.itemsize:
+        raise ValueError(
+            f"from_dlpack: a tensor cannot share memory that is misaligned or has negative strides, and this array has "
+            f"the address {array.data.ptr:#x} and the strides {array.strides}. Make a contiguous copy of it first."
+        )
+    layout = Layout(meta, tuple(abs(step) // array.itemsize for step in array.strides))
+    return _native.new_tensor(sharing.borrowed(context, array, layout.span * array.itemsize), layout)
 
 
 def _imported(source: Any) -> np.ndarray:
@@ -86,6 +170,12 @@ def _imported(source: Any) -> np.ndarray:
 @public(method=False)
 def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor on the memory of another library's array, or of a DLPack capsule."""
+    kind, index = _device_of(ext_tensor)
+    if kind in DLPACK_CUDA:
+        shared = _imported_on_gpu(ext_tensor, index)
+        if copy is False and devices.resolve(device, shared.device) is not shared.device:
+            raise ValueError(f"from_dlpack: copy=False, but the array is on {shared.device} and not on {device}")
+        return shared.to(device=device, copy=bool(copy))
     array = ext_tensor if isinstance(ext_tensor, np.ndarray) else _imported(ext_tensor)
     if copy:
         return tensor(array, device=devices.resolve(device))

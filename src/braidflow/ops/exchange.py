@@ -10,12 +10,15 @@ import numpy as np
 from braidflow._native import Storage, new_tensor
 from braidflow.core import devices, dtypes, strides
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
-from braidflow.ops import nested_data
+from braidflow.ops import namespace, nested_data
 from braidflow.ops.creation import defaults_from, new_layout
 from braidflow.ops.registration import attach, method, public
 from braidflow.ops.sparsity import check_strided
-from braidflow.tensor import Tensor, layouts, memory
+from braidflow.tensor import Tensor, layouts, memory, pinning
 from braidflow.tensor.dispatch import is_recording
+
+# DLPack's numbers for a GPU's own memory, and for managed memory.
+DLPACK_CUDA = (2, 13)
 
 
 @public(method=False)
@@ -29,6 +32,7 @@ def tensor(
 ) -> Tensor:
     """A copy of the data, without history."""
     dtype = None if dtype is None else dtypes.checked(dtype)
+    data = _shared_if_on_gpu(data)
     if isinstance(data, Tensor):
         result = data.detach().to(device=device, dtype=dtype, copy=True)
     elif isinstance(data, np.ndarray):
@@ -36,7 +40,15 @@ def tensor(
     else:
         array, dtype = nested_data.read(data, dtype)
         result = memory.from_array(array, new_layout(array.shape, dtype, device))
+    if pin_memory and pinning.can_pin(result._layout):
+        result = result.pin_memory()
     return result.requires_grad_() if requires_grad else result
+
+
+def _shared_if_on_gpu(data: Any) -> Any:
+    """Another library's array becomes a tensor if its DLPack device is CUDA."""
+    is_foreign = not isinstance(data, Tensor) and hasattr(data, "__dlpack_device__")
+    return namespace.from_dlpack(data) if is_foreign and data.__dlpack_device__()[0] in DLPACK_CUDA else data
 
 
 def _copy_of_array(array: np.ndarray, dtype: dtypes.dtype | None, device: Any) -> Tensor:
@@ -101,6 +113,7 @@ def frombuffer(
 @public(method=False)
 def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: Any = None) -> Tensor:
     """The data as a tensor, which shares its memory and history where it can."""
+    data = _shared_if_on_gpu(data)
     if isinstance(data, Tensor):
         return data.to(device=device, dtype=dtype)
     if isinstance(data, np.ndarray) and can_share(data):

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from braidflow._native import Handle, Storage, new_tensor, owns_storage
+from braidflow.backends.cuda import presence
+from braidflow.backends.gpu.driver import DeviceStorage
 from braidflow.core import devices, dtypes
 from braidflow.core.meta import Layout, contiguous_layout
 from braidflow.ops.copying import COPY
@@ -54,6 +56,13 @@ class _Elements:
         native = self.untyped()._native
         return devices.META if native is None else _device_of(native)
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def is_pinned(self) -> bool:
+        return self._flat().is_pinned()
+
     def data_ptr(self) -> int:
         return data_ptr(self._flat())
 
@@ -76,7 +85,7 @@ class _Elements:
     def copy_(self, source: _Elements, non_blocking: bool = False) -> Any:
         if len(source) != len(self):
             raise RuntimeError(f"copy_: the storages' sizes differ: {len(self)} and {len(source)}")
-        self._flat().copy_(source._flat())
+        self._flat().copy_(source._flat(), non_blocking)
         return self
 
     def resize_(self, size: int) -> Any:
@@ -158,10 +167,13 @@ class UntypedStorage(_Elements):
         return storage_of(self._ordered() if self._private else self._flat().clone())
 
     def to(self, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
-        return storage_of(self._flat().to(device))
+        return storage_of(self._flat().to(device, non_blocking=non_blocking))
 
     def cpu(self) -> UntypedStorage:
         return self.to(device=devices.CPU)
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> UntypedStorage:
+        return self.to(device=presence.place_of(device), non_blocking=non_blocking)
 
     def _view(self, dtype: dtypes.dtype, offset: int, size: Any, stride: Any) -> Tensor:
         """A tensor on these bytes, which must hold all of it."""
@@ -311,7 +323,7 @@ def require_local(name: str, tensor: Tensor, error: type[Exception] = RuntimeErr
         )
 
 
-def _expose(name: str, tensor: Tensor) -> None:
+def expose(name: str, tensor: Tensor) -> None:
     """From now on the tensor's memory stays where it is, in the order that its strides describe."""
     require_local(name, tensor)
     layouts.restore(tensor)
@@ -321,7 +333,7 @@ def _expose(name: str, tensor: Tensor) -> None:
 
 @method
 def untyped_storage(self: Tensor) -> UntypedStorage:
-    _expose("storage", self)
+    expose("storage", self)
     return storage_of(self)
 
 
@@ -332,10 +344,15 @@ def storage(self: Tensor) -> TypedStorage:
 
 @method
 def data_ptr(self: Tensor) -> int:
-    """The first element's address, once queued work is done with the memory. Later ops are queued as usual."""
+    """The first element's address, once queued work is done with the memory. Later ops are queued as usual.
+
+    On a GPU it does not wait: use the address on `cuda.current_stream()`.
+    """
     if self.is_meta or not self.numel():
         return 0
-    _expose("data_ptr", self)
+    expose("data_ptr", self)
+    if self.is_cuda and isinstance(self._storage, DeviceStorage):
+        return self._storage.buffer.address + self._offset * self.itemsize
     self._storage.wait(True)
     return self._storage.address + self._offset * self.itemsize
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from braidflow.core import devices, dtypes
 from braidflow.core.shapes import Size
+from braidflow.ops import namespace
 from braidflow.ops.creation import empty
 from braidflow.ops.exchange import as_tensor
 from braidflow.ops.registration import attach, export, method
@@ -45,16 +46,17 @@ def new(self: Tensor, *arguments: Any, device: Any = None) -> Tensor:
 
 
 class _TensorType(type):
-    """A class that stands for the CPU tensors of one dtype. What it makes are plain tensors."""
+    """A class that stands for the tensors of one dtype on the CPU, or on CUDA. What it makes are plain tensors."""
 
     dtype: dtypes.dtype
     is_cuda = is_sparse = False
+    _kind = "cpu"
 
     def __call__(cls, *arguments: Any, device: Any = None) -> Tensor:
-        return _construct(cls.__name__, cls.dtype, devices.resolve(device), arguments)
+        return _construct(cls.__name__, cls.dtype, devices.resolve(cls._kind if device is None else device), arguments)
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, Tensor) and instance.dtype is cls.dtype and instance.is_cpu
+        return isinstance(instance, Tensor) and instance.dtype is cls.dtype and instance.device.type == cls._kind
 
 
 _NAMES: dict[dtypes.dtype, str] = {}
@@ -78,6 +80,10 @@ FloatTensor = _tensor_type("FloatTensor", dtypes.float32)
 DoubleTensor = _tensor_type("DoubleTensor", dtypes.float64)
 _CLASSLESS = {dtypes.complex64: "ComplexFloatTensor", dtypes.complex128: "ComplexDoubleTensor"}
 _BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
+CUDA_TYPES = {
+    name: _TensorType(name, (), {"dtype": dtype, "is_cuda": True, "_kind": "cuda", "__module__": "braidflow.cuda"})
+    for name, dtype in _BY_NAME.items()
+}
 
 
 def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
@@ -87,11 +93,11 @@ def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
         return f"braidflow.{'' if self.is_cpu else self.device.type + '.'}{name}"
     if isinstance(dtype, str):
         package, _, name = dtype.rpartition(".")
-        if package not in ("braidflow", "torch") or name not in _BY_NAME:
+        if package.removesuffix(".cuda") not in ("braidflow", "torch") or name not in _BY_NAME:
             raise ValueError(f"type: invalid type {dtype!r}; expected a name such as 'braidflow.FloatTensor'")
-        return self.to(devices.CPU, _BY_NAME[name])
+        dtype = CUDA_TYPES[name] if package.endswith(".cuda") else getattr(namespace, name)
     if isinstance(dtype, _TensorType):
-        return self.to(devices.CPU, dtype.dtype)
+        return self.to(None if self.is_cuda and dtype.is_cuda else dtype._kind, dtype.dtype, non_blocking=non_blocking)
     return self.to(dtypes.get_default_dtype() if dtype is Tensor else dtypes.checked(dtype))
 
 

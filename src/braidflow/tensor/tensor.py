@@ -21,7 +21,7 @@ class Tensor(TensorMethods):
 
     # NumPy leaves `array * tensor` to the tensor.
     __array_priority__ = 1000
-    is_cuda = is_xpu = is_mps = is_quantized = is_nested = False
+    is_xpu = is_mps = is_quantized = is_nested = False
 
     def __hash__(self) -> int:
         return id(self)
@@ -51,6 +51,10 @@ class Tensor(TensorMethods):
     @property
     def is_cpu(self) -> bool:
         return self._layout.meta.device.type == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._layout.meta.device.type == "cuda"
 
     @property
     def is_meta(self) -> bool:

@@ -17,5 +17,28 @@ class Switches(ModuleType):
         super().__setattr__(name, value)
 
 
-matmul: Any = Switches("matmul")
-matmul.allow_tf32 = False
+class _Matmul(Switches):
+    """PyTorch has three spellings of one switch."""
+
+    precision = "highest"
+
+    @property
+    def allow_tf32(self) -> bool:
+        return self.precision != "highest"
+
+    @allow_tf32.setter
+    def allow_tf32(self, allowed: bool) -> None:
+        self.precision = "high" if allowed else "highest"
+
+    @property
+    def fp32_precision(self) -> str:
+        return "tf32" if self.allow_tf32 else "ieee"
+
+    @fp32_precision.setter
+    def fp32_precision(self, name: str) -> None:
+        if name not in ("ieee", "tf32", "none"):
+            raise RuntimeError(f"fp32_precision must be 'ieee', 'tf32' or 'none', not {name!r}")
+        self.allow_tf32 = name == "tf32"
+
+
+matmul: Any = _Matmul("matmul")

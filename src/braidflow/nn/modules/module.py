@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from braidflow.backends.cuda import presence
 from braidflow.core import dtypes
 from braidflow.core.sbp import broadcast
 from braidflow.nn.modules.graph_module import GraphModule
@@ -174,7 +175,7 @@ class Module(ModuleState, CallHooks):
         return self.to("cpu")
 
     def cuda(self: Self, device: Any = None) -> Self:
-        return self.to("cuda" if device is None else device)
+        return self.to(presence.context_of(device).device)
 
     def float(self: Self) -> Self:
         return self.to(dtypes.float32)

@@ -59,6 +59,17 @@ def default_convert(data: Any) -> Any:
     return data
 
 
+def pin_batch(data: Any) -> Any:
+    """Pins the CPU's tensors, and whatever else has a `pin_memory` method, inside dicts and sequences."""
+    if hasattr(data, "pin_memory"):
+        return data if isinstance(data, Tensor) and not data.is_cpu else data.pin_memory()
+    if isinstance(data, Mapping):
+        return _mapping_like(data, {key: pin_batch(value) for key, value in data.items()})
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        return _sequence_like(data, [pin_batch(value) for value in data])
+    return data
+
+
 def _stack_arrays(arrays: Sequence[Any]) -> Tensor:
     first = arrays[0]
     if not all(

@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic
 
+from braidflow.backends.cuda import presence
 from braidflow.ops.generator import Generator
-from braidflow.utils.data.collate import default_collate, default_convert
+from braidflow.utils.data.collate import default_collate, default_convert, pin_batch
 from braidflow.utils.data.dataset import IterableDataset, Sample
 from braidflow.utils.data.fetching import Source
 from braidflow.utils.data.sampler import BatchSampler, RandomSampler, Sampler, SequentialSampler, batch_count, draw_seed
@@ -40,7 +41,7 @@ class DataLoader(Generic[Sample]):
 
     With `num_workers`, processes prepare `prefetch_factor` batches each in advance. They are forked, unless
     `multiprocessing_context` or the program's start method says otherwise. Each seeds Python's, NumPy's and our
-    random numbers from its own number and a draw from `generator`. `pin_memory` has no effect.
+    random numbers from its own number and a draw from `generator`. `pin_memory` has no effect without a GPU.
     """
 
     _is_built = False
@@ -156,9 +157,11 @@ class _Epoch:
     def __next__(self) -> Any:
         if self._next_batch is not None:
             try:
-                return self._next_batch()
+                batch = self._next_batch()
             except StopIteration:
                 self._next_batch = None
+            else:
+                return pin_batch(batch) if self._loader.pin_memory and presence.is_available() else batch
         raise StopIteration
 
     def __len__(self) -> int:
