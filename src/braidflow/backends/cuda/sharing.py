@@ -36,7 +36,7 @@ def array_of(context: Any, source: Any) -> Any:
         return cupy.from_dlpack(source)
 
 
-def borrowed(context: Any, array: Any, size: int) -> DeviceStorage:
+def borrowed(context: Any, array: Any, size: int) -> Any:
     storage = DeviceStorage(context, Buffer(array.data.ptr, array), size)
     storage.pinned = True
     weakref.finalize(storage, _give_back, context, array).atexit = False
