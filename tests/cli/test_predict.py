@@ -43,7 +43,7 @@ def test_missing_inputs_are_made_up(flags, size, capsys):
         ("model.onnx --shape a=2x3", "cannot have the shape"),
         ("model.onnx --repeat -1", "cannot be negative"),
         ("model.onnx --output out.npy", "name a .npz file"),
-        ("model.onnx --device cuda", "not available"),
+        ("model.onnx --device mps", "not available"),
     ],
 )
 def test_a_mistake_gets_one_line(words, message):
