@@ -74,7 +74,7 @@ class device_of(device):
 
 def synchronize(device: Any = None) -> None:
     """Waits for the work queued on the GPU."""
-    _presence.context_of(device).synchronize()
+    streams.default_stream(device).synchronize()
 
 
 class _CudaDeviceProperties(NamedTuple):

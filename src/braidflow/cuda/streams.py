@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from braidflow.backends.cuda import presence
+from braidflow.backends.gpu import ordering
 from braidflow.core import devices
 
 __all__ = ["Event", "Stream", "StreamContext", "current_stream", "default_stream", "set_stream", "stream"]
@@ -25,6 +26,7 @@ class Stream:
         return self.record_event().query()
 
     def synchronize(self) -> None:
+        ordering.catch_up()
         self._context.synchronize()
 
     def record_event(self, event: Event | None = None) -> Event:
@@ -66,6 +68,7 @@ class Event:
 
     def record(self, stream: Stream | None = None) -> None:
         self._context = presence.context_of(stream and stream.device)
+        ordering.catch_up()
         self._mark = self._context.mark()
 
     def query(self) -> bool:

@@ -52,6 +52,7 @@ def _expose_on_gpu(name: str, tensor: Tensor) -> None:
     if tensor.is_sparse:
         raise BufferError(f"{name}: a sparse tensor cannot be exported; use to_dense() first")
     expose(name, tensor)
+    tensor._storage.settle(True)
 
 
 def _exported_from_gpu(tensor: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:

@@ -346,12 +346,13 @@ def storage(self: Tensor) -> TypedStorage:
 def data_ptr(self: Tensor) -> int:
     """The first element's address, once queued work is done with the memory. Later ops are queued as usual.
 
-    On a GPU it does not wait: use the address on `cuda.current_stream()`.
+    It does not wait for a GPU: use the address on `cuda.current_stream()`.
     """
     if self.is_meta or not self.numel():
         return 0
     expose("data_ptr", self)
     if self.is_cuda and isinstance(self._storage, DeviceStorage):
+        self._storage.settle(True)
         return self._storage.buffer.address + self._offset * self.itemsize
     self._storage.wait(True)
     return self._storage.address + self._offset * self.itemsize

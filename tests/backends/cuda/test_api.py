@@ -156,6 +156,18 @@ def test_events_and_streams():
         start.elapsed_time(side.record_event())
 
 
+@pytest.mark.parametrize("wait", [flow.cuda.synchronize, lambda: flow.cuda.Event().record()])
+def test_waits_cover_work_that_odb_holds(wait):
+    flow.odb.stop_vm_worker()
+    try:
+        flow.ones(3, device="cuda")
+        with pytest.raises(RuntimeError, match="paused|stopped"):
+            wait()
+    finally:
+        flow.odb.restart_vm_worker()
+        flow.synchronize()
+
+
 @pytest.mark.parametrize("dtype", [flow.float16, flow.bfloat16])
 def test_autocast(dtype):
     x = flow.ones(2, 4).cuda()

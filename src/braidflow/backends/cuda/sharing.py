@@ -37,13 +37,18 @@ def array_of(context: Any, source: Any) -> Any:
 
 
 def borrowed(context: Any, array: Any, size: int) -> Any:
-    storage = DeviceStorage(context, Buffer(array.data.ptr, array), size)
+    storage = DeviceStorage(context, Buffer(array.data.ptr, loan := _Loan()), size)
     storage.pinned = True
-    weakref.finalize(storage, _give_back, context, array).atexit = False
+    weakref.finalize(loan, _give_back, context, array).atexit = False
     return storage
+
+
+class _Loan:
+    """It lives as long as the buffer, which calls that odb holds back keep after the storage has gone."""
 
 
 def _give_back(context: Any, array: Any) -> None:
     """The lender may reuse the memory at once, on a stream that does not wait for ours. A forked child cannot wait."""
     with contextlib.suppress(RuntimeError):
-        context.synchronize()
+        context.activate()
+        context.queue.synchronize()
