@@ -215,6 +215,11 @@ def graph_training(device, scheme):
     step = Step(model, optimizer, scheme)
     yield from (step(batch) for _ in range(2))
     yield from model.parameters()
+    if scheme == "data":
+        # No copy, which would wait, lies between the reductions of the gradients.
+        backward = [line for line in repr(step).splitlines() if line.endswith("backward")]
+        first, _, last = [at for at, line in enumerate(backward) if "= all_reduce(" in line]
+        assert not any("= copy(" in line for line in backward[first:last])
 
 
 def eager_training(device, folder):

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from braidflow.core import dtypes
+from braidflow.core.devices import CPU
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.placement import Distribution
 from braidflow.core.sbp import partial_sum
 from braidflow.graph.ir import OVERWRITE, WINDOW, Computation, Node, Value, meta_of
 from braidflow.graph.tracer import Tracer
+from braidflow.ops.copying import COPY
 from braidflow.sharding.bounds import local_layout
 from braidflow.tensor import Tensor, pieces, transfers
 from braidflow.tensor.grad_mode import no_grad
@@ -86,6 +88,31 @@ class _Localizer:
         self.define(node.outputs, [*results, *updated])
 
 
+def _without_downloads(nodes: Sequence[Node]) -> list[Node]:
+    """A traced collective reads a copy on the CPU. Given the original, it queues that copy without waiting."""
+    originals = {
+        node.outputs[0]: source
+        for node in nodes
+        for source in node.operands
+        if node.op is COPY and source.meta.device.is_accelerator and node.outputs[0].meta is source.meta.on(CPU)
+    }
+    return [node.reading(originals) if node.op.communication else node for node in nodes]
+
+
+def _with_late_uploads(nodes: Sequence[Node]) -> list[Node]:
+    """Uploading a collective's result waits for it. Until that is needed, the accelerator has other work to queue."""
+    arrived: set[Value] = set()
+    waiting: dict[Value, Node] = {}
+    ordered: list[Node] = []
+    for node in nodes:
+        if node.op is COPY and not arrived.isdisjoint(node.operands) and node.outputs[0].meta.device.is_accelerator:
+            waiting[node.outputs[0]] = node
+            continue
+        ordered += [*(waiting.pop(each) for each in node.operands if each in waiting), node]
+        arrived.update(node.outputs if node.op.communication else ())
+    return [*ordered, *waiting.values()]
+
+
 def localize(computation: Computation, rank: int) -> Computation:
     """It has every input, but only the outputs of which the rank has a piece."""
     localizer = _Localizer(rank)
@@ -106,4 +133,5 @@ def localize(computation: Computation, rank: int) -> Computation:
         pairs = [(localizer.value(old), localizer.value(new)) for old, new in computation.updates.items()]
     # What cuts a constant result belongs to no line, and least of all to the one that is planning.
     nodes[first:] = [each._replace(site=(-1, 0)) for each in nodes[first:]]
+    nodes = _with_late_uploads(_without_downloads(nodes))
     return Computation(inputs, nodes, outputs, {old: new for old, new in pairs if old is not None and new is not old})

@@ -85,6 +85,8 @@ def _gathered(op: Op, inputs: Sequence[Any], others: Sequence[Layout]) -> tuple[
 def run(op: Op, inputs: Sequence[Any], attributes: tuple[Any, ...], outputs: Sequence[Layout]) -> Any:
     if op.name == "copy":
         return _transferred(inputs[0], attributes[0])
+    if op.communication:
+        return execution.execute(op, (_copy(inputs[0], preserved_layout(inputs[0]._layout, None, CPU)),), attributes)
     _check_written(op, [inputs[at] for at in (op.updates(len(inputs), *attributes) if op.updates else ())], inputs)
     return execution.execute(op, _gathered(op, inputs, outputs), attributes)
 

@@ -86,7 +86,7 @@ def infer(op: Op, described: Sequence[Description], attributes: Inputs) -> list[
     results = [inferred] if isinstance(inferred, TensorMeta) else inferred
     if device is META:
         results = [TensorMeta(meta.shape, meta.dtype, META) for meta in results]
-    elif device.is_accelerator and not any(isinstance(each, Layout) for each in attributes):
+    elif device.is_accelerator and not op.communication and not any(isinstance(each, Layout) for each in attributes):
         results = [meta.on(device) for meta in results]
     elif told is None and device.sbp is not None:
         if any(isinstance(each, Layout) for each in attributes):

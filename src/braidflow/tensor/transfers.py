@@ -55,8 +55,9 @@ def _exchange(channel: communicator.Channel, step: boxing.Step, rank: int, sourc
 
 
 def _infer(piece: TensorMeta | None, step: boxing.Step, rank: int) -> list[TensorMeta]:
+    """The result arrives on the CPU. Its upload waits, so it is an op of its own, which a graph can put off."""
     bounds = box(step.target, rank)
-    return [] if bounds is None else [piece_meta(step.target, sizes(bounds))]
+    return [] if bounds is None else [TensorMeta(sizes(bounds), step.target.dtype)]
 
 
 def _collective(kind: boxing.Kind, work: Arrays) -> Op:
@@ -64,9 +65,8 @@ def _collective(kind: boxing.Kind, work: Arrays) -> Op:
         ranks, signature = boxing.group(step, rank), f"{step.source} to {step.target.device}"
 
         def run(inputs: tuple[Any, ...]) -> Any:
-            staged, result = staging.Staging(), memory.allocate(outputs[0], kind.value) if outputs else None
-            source = None if inputs[0] is None else staged.source(inputs[0])
-            tensors = [source, None if result is None else staged.target(result)]
+            source = None if inputs[0] is None else staging.Staging.source(inputs[0])
+            tensors = [source, memory.allocate(outputs[0], kind.value) if outputs else None]
             arrays = [memory.later_array(each) if each is not None else lambda: None for each in tensors]
             read, created = ([] if each is None else [each._storage] for each in tensors)
             communicator.submit(
@@ -77,8 +77,7 @@ def _collective(kind: boxing.Kind, work: Arrays) -> Op:
                 read,
                 created=created,
             )
-            staged.deliver()
-            return result if outputs else ()
+            return tensors[1] if outputs else ()
 
         return run
 
@@ -102,13 +101,19 @@ def assign(destination: Any, source: Any) -> None:
     execution.execute_into(REGISTRY["copy"], destination, (source,), (destination._layout,))
 
 
+def _on_device(piece: Any, meta: TensorMeta) -> Any:
+    place = piece_device(meta.device.type)
+    if piece.device is place:
+        return piece
+    return execution.execute(REGISTRY["copy"], (piece,), (preserved_layout(piece._layout, None, place),))
+
+
 def _locally(piece: Any, step: boxing.Step, rank: int) -> Any:
     old: Any = step.source.device
     held, wanted = box(step.source, rank), box(step.target, rank)
     assert held is not None and wanted is not None
     if old.type != step.target.device.type:
-        moved = preserved_layout(piece._layout, None, piece_device(step.target.device.type))
-        return execution.execute(REGISTRY["copy"], (piece,), (moved,))
+        return _on_device(piece, step.target)
     changes = zip(old.sbp, step.target.device.sbp, old.placement.coordinates(rank))
     is_spare = any(at and before is broadcast and after is partial_sum for before, after, at in changes)
     shared = None if is_spare else overlap(held, wanted)
@@ -130,5 +135,5 @@ def convert(piece: Any, source: TensorMeta, target: Distribution, rank: int) -> 
             piece = _locally(piece, step, rank)
         else:
             made = execution.execute(_OPS[step.kind], (piece,), (step, rank))
-            piece = None if type(made) is tuple else made
+            piece = None if type(made) is tuple else _on_device(made, step.target)
     return piece
