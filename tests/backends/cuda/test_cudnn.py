@@ -27,6 +27,8 @@ from braidflow.core.convolution import Convolution
 from braidflow.core.meta import number_meta
 from braidflow.core.op import forget_plans
 from braidflow.graph import tracer
+from braidflow.graph.inference import patterns
+from braidflow.graph.ir import Value
 from braidflow.ops.attention import ATTENTION
 from braidflow.tensor.execution import composite
 
@@ -269,6 +271,26 @@ def test_attention_that_cudnn_cannot_do_is_declined(place, element, width, p):
     dropout = [*map(number_meta, (1, 1, 1, 2.0))] if p else [None] * 4
     found = composite(ATTENTION, [layout] * 3 + [None, number_meta(1.0), *dropout], (False, None))
     assert found is ATTENTION.decomposition
+
+
+def test_the_predictor_looks_for_only_the_attention_that_is_taken(place):
+    def is_wanted(element, is_masked):
+        return patterns._has_attention(
+            Value(flow.empty(2, 8, 16, dtype=element, device=place.device)._layout), 16, 8, is_masked
+        )
+
+    assert is_wanted(flow.float16, False) and not is_wanted(flow.float16, True) and not is_wanted(flow.float32, False)
+
+
+def test_a_broken_installation_warns_and_declines(place, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("a library is lost")
+
+    monkeypatch.setattr(cudnn_graphs, "describe", fail)
+    inputs = flow.randn(1, 2, 6), flow.randn(2, 3, 2)
+    with pytest.warns(RuntimeWarning, match="conv_dgrad runs without cuDNN.*a library is lost"):
+        found = F.conv_transpose1d(*(each.to(place.device) for each in inputs), dilation=2)
+    assert_close([found], [F.conv_transpose1d(*inputs, dilation=2)], flow.float32)
 
 
 def test_convolution_with_every_switch_on(place, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any
 def load_cudnn() -> Any:
     """None if the front end, or a library beneath it, is missing."""
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+        from cuda.pathfinder import load_nvidia_dynamic_lib  # type: ignore[import-untyped]
 
         # The front end opens both by name, which does not find pip's copies unless they are loaded already.
         for name in ("cudart", "cudnn"):

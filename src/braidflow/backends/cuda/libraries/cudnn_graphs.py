@@ -40,7 +40,7 @@ class Port(NamedTuple):
     is_number: bool = False
 
     @classmethod
-    def dense(cls, element: dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> Port:
+    def dense(cls, element: dtypes.dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> Port:
         return cls(element, tuple(shape), strides.dense(shape, order))
 
 
