@@ -8,7 +8,7 @@ SYSTEM_PACKAGES := gdb qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross dat
 SYSTEM_PACKAGES += pocl-opencl-icd oclgrind
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-avx2 lint stubs compatibility bench system-packages ratings libraries
+.PHONY: demo test test-avx2 cuda-compile gpu-check lint stubs compatibility bench system-packages ratings libraries
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,13 @@ test: .venv/test.installed system-packages ratings libraries
 test-avx2: .venv/test.installed
 	BRAIDFLOW_CPU_TARGET=avx2 $(BIN)/pytest -q -n auto --ignore tests/backends/opencl \
 		tests/kernel tests/backends tests/ops tests/optim tests/graph/test_inference.py
+
+cuda-compile: .venv/test.installed
+	$(BIN)/python -m tools.cuda_compile
+
+# It installs nothing: PYTHON must have PyTorch and the cuda extra's packages.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .

@@ -91,7 +91,7 @@ def gpt(library, layers=6, width=384, heads=6, tokens=256, vocabulary=96):
             self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
 
         def forward(self, text):
-            x = self.characters(text) + self.positions(library.arange(tokens))
+            x = self.characters(text) + self.positions(library.arange(tokens, device=text.device))
             return self.head(self.norm(self.blocks(x))).flatten(0, 1)
 
     return GPT()

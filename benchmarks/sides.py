@@ -24,7 +24,9 @@ class Side:
 
     def run(self, steps):
         print(steps, file=self.process.stdin, flush=True)
-        self.report = json.loads(self.process.stdout.readline())
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"{self.name} ended with the code {self.process.wait()}")
+        self.report = json.loads(line)
         # Lets this side's threads stop spinning before the next side starts.
         time.sleep(0.05)
         return self.report

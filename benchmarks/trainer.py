@@ -15,7 +15,7 @@ from networks import NETWORKS, initialize
 def eager_step(library, model, optimizer, narrow):
     def step(inputs, labels):
         optimizer.zero_grad()
-        with library.autocast("cpu", library.bfloat16) if narrow else contextlib.nullcontext():
+        with library.autocast(inputs.device.type, library.bfloat16) if narrow else contextlib.nullcontext():
             loss = library.nn.functional.cross_entropy(model(inputs), labels)
         loss.backward()
         optimizer.step()
@@ -40,10 +40,11 @@ def graph_step(library, model, optimizer, narrow):
     return Step()
 
 
-def prepare(library, network, batch, mode="eager", narrow=False, channels_last=False, **options):
+def prepare(library, network, batch, mode="eager", narrow=False, channels_last=False, device="cpu", **options):
     """The step, as a function without arguments. The mode is "eager", "compile" or "graph"."""
     network = NETWORKS[network]
     model, (inputs, labels) = initialize(library, network.build(library)), network.data(library, batch)
+    model, inputs, labels = model.to(device), inputs.to(device), labels.to(device)
     if channels_last:
         model = model.to(memory_format=library.channels_last)
         inputs = inputs.contiguous(memory_format=library.channels_last)
@@ -62,13 +63,16 @@ def count_operations(step):
     return sum(each.operations for each in found if each.kind is ranges.Kind.RUN)
 
 
-def main(library_name, threads=None, **settings):
+def main(library_name, threads=None, device="cpu", **settings):
     library = importlib.import_module(library_name)
     if threads:
         library.set_num_threads(threads)
-    step = prepare(library, **settings)
+    if device == "cuda":
+        # PyTorch's defaults, stated so that both libraries round alike.
+        library.backends.cudnn.allow_tf32, library.backends.cuda.matmul.allow_tf32 = True, False
+    step = prepare(library, device=device, **settings)
     # The loss is ready before backward has run, so an asynchronous library must also wait for the rest.
-    synchronize = getattr(library, "synchronize", lambda: None)
+    synchronize = getattr(library if device == "cpu" else getattr(library, device), "synchronize", lambda: None)
 
     operations = 0
     for line in sys.stdin:
@@ -79,7 +83,7 @@ def main(library_name, threads=None, **settings):
             synchronize()
             seconds.append(time.perf_counter() - start)
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-        if library_name == "braidflow" and not operations:
+        if library_name == "braidflow" and device == "cpu" and not operations:
             operations = count_operations(step)
         print(json.dumps({"seconds": seconds, "losses": losses, "peak": peak, "operations": operations}), flush=True)
 

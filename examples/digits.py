@@ -12,9 +12,24 @@ from braidflow import nn
 from braidflow.utils.data import DataLoader, TensorDataset
 
 
+def make_model():
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3, padding=1),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 3, padding=1),
+        nn.BatchNorm2d(64),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(0.25),
+        nn.Linear(64 * 4 * 4, 10),
+    )
+
+
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", help="cpu or opencl")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or opencl")
     parser.add_argument("--epochs", type=int, default=15)
     options = parser.parse_args(arguments)
     device, epochs = options.device, options.epochs
@@ -26,18 +41,7 @@ def main(arguments=()):
     train_labels, test_labels = (flow.tensor(part) for part in parts[2:])
     loader = DataLoader(TensorDataset(train_images, train_labels), batch_size=32, shuffle=True)
 
-    model = nn.Sequential(
-        nn.Conv2d(1, 32, 3, padding=1),
-        nn.BatchNorm2d(32),
-        nn.ReLU(),
-        nn.Conv2d(32, 64, 3, padding=1),
-        nn.BatchNorm2d(64),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-        nn.Dropout(0.25),
-        nn.Linear(64 * 4 * 4, 10),
-    ).to(device)
+    model = make_model().to(device)
     optimizer = flow.optim.AdamW(model.parameters(), lr=2e-3)
     scheduler = flow.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
 

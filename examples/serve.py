@@ -27,7 +27,7 @@ def export_models(folder):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", help="cpu or opencl")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or opencl")
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--requests", type=int, default=400)
     options = parser.parse_args(arguments)

@@ -18,6 +18,7 @@ def test_the_report(tmp_path):
         "BRAIDFLOW_MEMORY_LIMIT": "2GiB",
         "BRAIDFLOW_BFLOAT16_PAIRS": "1",
         "BRAIDFLOW_NUM_THREADS": "3",
+        "CUDA_VISIBLE_DEVICES": "",
         "BRAIDFLOW_CACHE_DIR": f"{tmp_path}/file/x",
     }
     output = subprocess.check_output([sys.executable, "-m", "braidflow", "doctor"], env=os.environ | given, text=True)
@@ -31,6 +32,8 @@ def test_the_report(tmp_path):
         "is not usable",
         "cpu, meta, opencl",
         "opencl:0       ",
+        "CUDA back end  compiled, not yet run on a GPU",
+        "CUDA           not usable: CUDA",
     ):
         assert expected in output
     assert output.count("self-test      ok") == 2

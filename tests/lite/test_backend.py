@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx.backend.test import BackendTest, runner
 
+from braidflow import cuda
 from braidflow.lite import backend
 from tests.lite.served_models import assert_close, dense, sample
 
@@ -24,7 +25,7 @@ def test_one_node_runs_alone():
 
 
 def test_devices():
-    assert [*map(backend.supports_device, ["CPU", "OpenCL", "CUDA:0"])] == [True, True, False]
+    assert [*map(backend.supports_device, ["CPU", "OpenCL", "CUDA:0"])] == [True, True, cuda.is_available()]
 
 
 def test_onnx_can_drive_it(monkeypatch):

@@ -34,7 +34,7 @@ def test_it_describes_the_model():
     ("settings", "message"),
     [
         ({"threads": 0}, "threads must be None or from 1"),
-        ({"device": "meta"}, "must be 'cpu' or 'opencl'"),
+        ({"device": "meta"}, "must be 'cpu', 'cuda' or 'opencl'"),
         ({"precision": "int8"}, "'float32' or 'float16'"),
         ({"precision": "float16"}, "needs device='opencl'"),
     ],

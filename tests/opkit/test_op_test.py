@@ -100,7 +100,7 @@ op.reference = lambda terms, bias, factors, sums: ([terms[0] * 2, terms[1] * 3],
     assert code == 0 and text.count("scaled.1: 0 of 9") == 2 and text.count("total: 0 of 9") == 1
 
 
-@pytest.mark.parametrize("mode", ["cpu", "sim", "opencl"])
+@pytest.mark.parametrize("mode", ["cpu", "sim", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_built_in_operator_needs_no_project(command, mode):
     code, text = command("braidflow.lazy_adam", "--mode", mode)
     assert code == 0 and "inputVar: 0 of 32000 (0%) out of tolerance 1e-06" in text

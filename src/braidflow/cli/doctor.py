@@ -13,7 +13,7 @@ from importlib import metadata
 import numpy as np
 
 import braidflow as flow
-from braidflow.backends import opencl
+from braidflow.backends import cuda, opencl
 from braidflow.core import settings
 from braidflow.distributed import mpiexec
 from braidflow.kernel import disk_cache
@@ -54,6 +54,19 @@ def _opencl() -> Iterator[tuple[str, str]]:
         yield f"opencl:{index}", f"{each.name} ({each.platform.name} {each.driver_version}), {sizes}, {doubles} float64"
 
 
+def _cuda() -> Iterator[tuple[str, str]]:
+    yield "CUDA back end", "compiled, not yet run on a GPU"
+    try:
+        count = cuda.device_count()
+    except RuntimeError as error:
+        yield "CUDA", f"not usable: {error}"
+        return
+    for index in range(count):
+        found = cuda.load_cupy().cuda.runtime.getDeviceProperties(index)
+        sizes = f"{found['multiProcessorCount']} multiprocessors, {memory.human(found['totalGlobalMem'])}"
+        yield f"cuda:{index}", f"{found['name'].decode()} (sm_{found['major']}{found['minor']}), {sizes}"
+
+
 def _facts() -> Iterator[tuple[str, str]]:
     import llvmlite.binding as llvm
 
@@ -71,8 +84,9 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "threads", f"{flow.get_num_threads()} ({limits.usable_cores()} usable cores)"
     yield "memory budget", f"{memory.human(memory.limit())} of {memory.human(limits.usable_memory())}"
     yield "kernel cache", _cache()
-    yield "back ends", "cpu, meta" + ", opencl" * flow.opencl.is_available()
+    yield "back ends", "cpu, meta" + ", opencl" * flow.opencl.is_available() + ", cuda" * flow.cuda.is_available()
     yield from _opencl()
+    yield from _cuda()
     yield "MPI", _mpi()
     given = [f"{name}={os.environ[name]}" for each in settings.SETTINGS for name in each.names if name in os.environ]
     yield "settings", ", ".join(given) or "defaults"

@@ -36,7 +36,7 @@ def _checked_precision(precision: Any, place: devices.device) -> dtypes.dtype:
     if name not in ("float32", "float16"):
         raise ValueError(f"precision must be 'float32' or 'float16', but is {precision!r}")
     if name == "float16" and place is CPU:
-        raise ValueError("precision='float16' needs device='opencl'; on the CPU, use 'float32' or an int8 model")
+        raise ValueError("precision='float16' needs device='opencl' or 'cuda'; on the CPU, use 'float32' or int8")
     return dtypes.BY_NAME[name]
 
 
@@ -50,8 +50,8 @@ def _tuned(function: Callable[..., T], *arguments: Any) -> T:
 class Predictor:
     """An ONNX model, from a path, bytes or an `onnx.ModelProto`. Any thread may create, call, close or drop it.
 
-    `threads` is how many work on one call, its caller included; by default, `get_num_threads()` as it is now. On
-    OpenCL, `precision="float16"` stores float32 tensors in half the space, and `tune` times each product's tilings.
+    `threads` is how many work on one call, its caller included; by default, `get_num_threads()` as it is now. On a
+    device, `precision="float16"` stores float32 tensors in half the space. On OpenCL, `tune` times products' tilings.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Predictor:
     ) -> None:
         self._device = devices.resolve(device)
         if self._device is not CPU and not self._device.is_accelerator:
-            raise ValueError(f"a predictor's device must be 'cpu' or 'opencl', but is {device!r}")
+            raise ValueError(f"a predictor's device must be 'cpu', 'cuda' or 'opencl', but is {device!r}")
         self._threads = _checked_threads(threads, get_num_threads())
         self._precision, self._tune = _checked_precision(precision, self._device), bool(tune)
         self._cpu_ops: set[str] = set()

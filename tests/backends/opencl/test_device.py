@@ -66,28 +66,28 @@ def test_reading_and_printing():
 
 def test_indices_and_scalars_may_be_on_the_cpu():
     x = flow.arange(6.0).view(3, 2)
-    ours, rows, mask = x.to("opencl"), flow.tensor([2, 0]), flow.tensor([True, False, True])
+    ours, rows, mask = x.to(DEVICE.type), flow.tensor([2, 0]), flow.tensor([True, False, True])
     for each in (x, ours):
         each[rows] = each[mask] * flow.tensor(2.0)
         each[[1], [0]] = flow.tensor(7.0)
     same(ours, x)
-    with pytest.raises(RuntimeError, match="same device.*cpu and opencl:0"):
+    with pytest.raises(RuntimeError, match=f"same device.*cpu and {DEVICE}"):
         ours + x
     with pytest.raises(RuntimeError, match="same device"):
-        x[rows.to("opencl")]
+        x[rows.to(DEVICE.type)]
 
 
 def test_gradients_cross_devices():
     x = flow.tensor([1.0, 2.0], requires_grad=True)
     scale = flow.tensor(3.0, requires_grad=True)
-    y = flow.tensor([5.0, 7.0], device="opencl", requires_grad=True)
-    (x.to("opencl") * y * scale).cpu().sum().backward()
+    y = flow.tensor([5.0, 7.0], device=DEVICE.type, requires_grad=True)
+    (x.to(DEVICE.type) * y * scale).cpu().sum().backward()
     assert (x.grad.is_cpu, x.grad.tolist(), scale.grad.is_cpu, scale.grad.item()) == (True, [15, 21], True, 19)
     same(y.grad, flow.tensor([3.0, 6.0]))
 
 
 def test_gradcheck():
-    x = flow.tensor([1.0, 2.0], dtype=flow.float64, device="opencl", requires_grad=True)
+    x = flow.tensor([1.0, 2.0], dtype=flow.float64, device=DEVICE.type, requires_grad=True)
     assert flow.autograd.gradcheck(lambda x: x * x, (x,))
 
 
@@ -102,22 +102,22 @@ def test_random_numbers_are_the_cpus():
             flow.randn(50, device=device),
         )
 
-    for ours, expected, tolerance in zip(draws("opencl"), draws("cpu"), [0, 0, 0, 1e-6]):
+    for ours, expected, tolerance in zip(draws(DEVICE.type), draws("cpu"), [0, 0, 0, 1e-6]):
         same(ours, expected, tolerance)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_running_sums_of_long_lines(dim):
     x = flow.randint(-9, 9, (2500, 3)).movedim(0, dim)
-    same(x.to("opencl").cumsum(dim), x.cumsum(dim), 0)
+    same(x.to(DEVICE.type).cumsum(dim), x.cumsum(dim), 0)
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
 def test_checkpoints(tmp_path, suffix):
-    model, path = network("opencl"), tmp_path / f"model{suffix}"
+    model, path = network(DEVICE.type), tmp_path / f"model{suffix}"
     flow.save(model.state_dict(), path)
     on_cpu = flow.load(path, map_location="cpu")
-    for name, each in flow.load(path, map_location="opencl").items():
+    for name, each in flow.load(path, map_location=DEVICE.type).items():
         same(each, on_cpu[name], 0)
     other = network("cpu")
     other[0].weight.detach().zero_()
@@ -154,7 +154,7 @@ def test_storages():
 @pytest.mark.parametrize("kind", ["SGD", "AdamW"])
 def test_training_follows_the_cpu_through_a_copy_of_its_state(kind):
     models = []
-    for device in ("opencl", "cpu"):
+    for device in (DEVICE.type, "cpu"):
         options = {"momentum": 0.9} if kind == "SGD" else {"eps": 1e-3}
         model = network(device)
         first = getattr(flow.optim, kind)(model.parameters(), lr=0.05, **options)
@@ -169,7 +169,7 @@ def test_training_follows_the_cpu_through_a_copy_of_its_state(kind):
 
 @pytest.mark.parametrize("kind", ["Adagrad", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam"])
 def test_other_optimizers(kind):
-    weights = [flow.arange(5.0).to(device).requires_grad_() for device in ("opencl", "cpu")]
+    weights = [flow.arange(5.0).to(device).requires_grad_() for device in (DEVICE.type, "cpu")]
     for weight in weights:
         optimizer = getattr(flow.optim, kind)([weight], lr=0.1)
         for _ in range(2):
@@ -195,7 +195,7 @@ def test_one_optimizer_serves_two_devices(devices):
 @pytest.mark.parametrize("kind", ["SGD", "LazyAdam", "SparseAdam"])
 def test_sparse_gradients(kind):
     tables = []
-    for device in ("opencl", "cpu"):
+    for device in (DEVICE.type, "cpu"):
         flow.manual_seed(0)
         tables.append(table := nn.Embedding(10, 4, sparse=True).to(device))
         optimizer = getattr(flow.optim, kind)(table.parameters(), lr=0.1)
@@ -206,8 +206,8 @@ def test_sparse_gradients(kind):
             assert table.weight.grad.is_sparse and table.weight.grad.device == table.weight.device
             optimizer.step()
     same_state(*tables)
-    assert "device='opencl:0'" in repr(tables[0].weight.grad)
-    same(tables[1].to("opencl").weight.grad.to_dense(), tables[0].weight.grad.cpu().to_dense())
+    assert f"device='{DEVICE}'" in repr(tables[0].weight.grad)
+    same(tables[1].to(DEVICE.type).weight.grad.to_dense(), tables[0].weight.grad.cpu().to_dense())
 
 
 def test_each_device_has_its_own_autocast():
@@ -228,12 +228,12 @@ def test_each_device_has_its_own_autocast():
 
 
 def test_mixed_precision_training_skips_an_overflow():
-    model, (x, labels) = nn.Linear(6, 3).to("opencl"), batch("opencl")
-    optimizer, scaler = flow.optim.SGD(model.parameters(), 0.3), flow.amp.GradScaler("opencl", 2.0**21)
+    model, (x, labels) = nn.Linear(6, 3).to(DEVICE.type), batch(DEVICE.type)
+    optimizer, scaler = flow.optim.SGD(model.parameters(), 0.3), flow.amp.GradScaler(DEVICE.type, 2.0**21)
     losses = []
     for _ in range(12):
         optimizer.zero_grad()
-        with flow.autocast("opencl"):
+        with flow.autocast(DEVICE.type):
             losses.append(F.cross_entropy(model(x), labels))
         scaler.scale(losses[-1]).backward()
         scaler.step(optimizer)
@@ -244,7 +244,7 @@ def test_mixed_precision_training_skips_an_overflow():
 @pytest.mark.parametrize("dtype", [flow.float16, flow.bfloat16])
 def test_narrow_storage_rounds_as_the_cpu(dtype):
     x = flow.tensor([1 / 3, 65520, 1e-7, -0.0, float("inf"), 1 + 2**-11, 1 + 2**-8])
-    same(x.to("opencl").to(dtype), x.to(dtype), 0)
+    same(x.to(DEVICE.type).to(dtype), x.to(dtype), 0)
 
 
 class Step(nn.Graph):
@@ -263,8 +263,8 @@ class Step(nn.Graph):
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_graph_trains(scaled):
-    models = network("opencl"), network("cpu")
-    for model, device in zip(models, ("opencl", "cpu")):
+    models = network(DEVICE.type), network("cpu")
+    for model, device in zip(models, (DEVICE.type, "cpu")):
         flow.manual_seed(1)
         step = Step(model, flow.amp.GradScaler(device) if scaled else None)
         for _ in range(3):
@@ -273,11 +273,11 @@ def test_a_graph_trains(scaled):
 
 
 def test_a_graph_refuses_another_device_and_a_bad_label():
-    model, (x, labels) = network("opencl"), batch("opencl")
+    model, (x, labels) = network(DEVICE.type), batch(DEVICE.type)
     step = Step(model)
     step(x, labels)
     before = copy.deepcopy(model).cpu()
-    with pytest.raises(Exception, match="(?s)opencl:0.*Convert the input with to"):
+    with pytest.raises(Exception, match=f"(?s){DEVICE}.*Convert the input with to"):
         step(x.cpu(), labels)
     with pytest.raises(IndexError, match="test_device.py"):
         step(x, labels + 1)
@@ -286,11 +286,11 @@ def test_a_graph_refuses_another_device_and_a_bad_label():
 
 def test_compile_crosses_devices_with_gradients():
     def function(x, y):
-        return (x.to("opencl") * y).tanh().sum().cpu() + 1
+        return (x.to(DEVICE.type) * y).tanh().sum().cpu() + 1
 
     results = []
     for each in (function, flow.compile(function)):
-        x, y = flow.arange(3.0).requires_grad_(), flow.full((3,), 0.5, device="opencl", requires_grad=True)
+        x, y = flow.arange(3.0).requires_grad_(), flow.full((3,), 0.5, device=DEVICE.type, requires_grad=True)
         results.append([each(x, y), *flow.autograd.grad(each(x, y), [x, y])])
     flow.testing.assert_close(*results)
 

@@ -1,6 +1,5 @@
 """The context's promises about threads, processes, memory and caches."""
 
-import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,74 +72,6 @@ def test_without_opencl(tmp_path, preparation, environment, message):
 def test_a_bad_device_index_lists_the_devices():
     with pytest.raises(RuntimeError, match="there is no device opencl:99: opencl:0 is "):
         flow.ones(2, device="opencl:99")
-
-
-def test_running_out_of_memory(monkeypatch):
-    x = flow.ones(1024, device="opencl")
-    with pytest.raises(flow.OutOfMemoryError, match="opencl:0.*4398046511104 bytes.* in ones") as caught:
-        flow.ones((1024,) * 4, device="opencl")
-    assert str(caught.traceback[0].path) == __file__
-    before = flow.opencl.memory_allocated()
-    monkeypatch.setattr(driver(), "limit", before + (1 << 20))
-    with pytest.raises(flow.OutOfMemoryError, match="in add"):
-        x + x[:, None]
-    assert flow.opencl.memory_allocated() <= before and (x + x).tolist() == [2] * 1024
-
-
-def test_a_bad_index_raises_on_its_line_and_changes_nothing():
-    x, index = flow.zeros(10, device="opencl"), flow.tensor([1, 20], device="opencl")
-    with pytest.raises(IndexError, match=f"index 20 .* size 10.*line {inspect.currentframe().f_lineno + 1}"):
-        x[index] = 1.0
-    assert x.tolist() == [0] * 10 and x[index[:1]].tolist() == [0]
-
-
-def test_a_forked_child_gets_errors_and_leaves_cleanly():
-    text = output("""
-        import gc, os, sys, threading, warnings
-        warnings.simplefilter("ignore", DeprecationWarning)
-        x, done = flow.ones(1 << 16, device="opencl"), threading.Event()
-        def work(x):
-            while not done.is_set():
-                x + x
-        worker = threading.Thread(target=work, args=[x])
-        worker.start()
-        for _ in range(4):
-            y = x + x
-            if not (child := os.fork()):
-                uses = x.tolist, lambda: x + x, x.exp, lambda: x.add_(x), lambda: flow.ones(1).to("opencl")
-                for use in (*uses, flow.opencl.synchronize):
-                    try:
-                        use()
-                    except RuntimeError as error:
-                        print(error)
-                del x, y, uses, use
-                gc.collect()
-                flow.synchronize()
-                sys.exit(int(flow.ones(3).sum()) + flow.opencl.is_available())
-            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
-        done.set(), worker.join()
-        assert y[0].item() == 2
-    """)
-    assert text.count("before this process was forked") == 24
-
-
-def test_loader_workers_run_beside_the_device():
-    from braidflow.utils.data import DataLoader, TensorDataset
-
-    total = flow.zeros(4, device="opencl")
-    for _ in range(2):
-        for (values,) in DataLoader(TensorDataset(flow.arange(16.0)), batch_size=4, num_workers=2, timeout=60):
-            total += values.to("opencl")
-    assert total.tolist() == [48, 56, 64, 72]
-    with pytest.raises(RuntimeError, match="forked"):
-        list(DataLoader(TensorDataset(total), num_workers=1, timeout=60))
-
-
-@pytest.mark.parametrize("ending, code", [("", 0), ("raise SystemExit(3)", 3), ("1 / 0", 1)])
-def test_exit_with_work_queued(ending, code):
-    child = run_program(f"x = flow.ones(1 << 18, device='opencl')\nfor _ in range(200): x = x + x\n{ending}", 240)
-    assert child.returncode == code
-    assert child.stderr.endswith("division by zero\n") if code == 1 else child.stderr == ""
 
 
 def test_collectives_are_refused():

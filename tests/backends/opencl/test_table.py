@@ -34,20 +34,25 @@ def variants(row):
         yield "float64", "plain", 2
 
 
-VARIANTS = [(name, *variant) for name, row in table.ROWS.items() for variant in variants(row)]
+VARIANTS = EVERY_VARIANT = [(name, *variant) for name, row in table.ROWS.items() for variant in variants(row)]
 if CHOICE != "all":
     VARIANTS = random.Random(CHOICE).sample(VARIANTS, min(DRAWN, len(VARIANTS)))
 
 
+@pytest.fixture
+def device():
+    return "opencl"
+
+
 @table.rows()
-def test_row(row):
-    assert compare(row, row.dtypes[0], "plain") <= FALLBACKS
+def test_row(row, device):
+    assert compare(row, row.dtypes[0], "plain", device=device) <= FALLBACKS
 
 
 @pytest.mark.parametrize("name, dtype, layout, order", VARIANTS)
-def test_variant(name, dtype, layout, order):
+def test_variant(name, dtype, layout, order, device):
     for row in table.ROWS[name].emptied() if layout == "empty" else [table.ROWS[name]]:
-        assert compare(row, dtype, layout, order) <= FALLBACKS
+        assert compare(row, dtype, layout, order, device) <= FALLBACKS
 
 
 def test_the_documented_fallbacks_are_exact():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -45,8 +46,8 @@ def _simulated(case: Case, hardware: Hardware) -> Run:
     return Run(named(declared, [result] if len(declared) == 1 else result), notes, findings)
 
 
-def _on_opencl(case: Case, hardware: Hardware) -> Run:
-    place = devices.resolve("opencl")
+def _on_device(name: str, case: Case, hardware: Hardware) -> Run:
+    place = devices.resolve(name)
     try:
         driver_of(place)
     except RuntimeError as error:
@@ -57,5 +58,6 @@ def _on_opencl(case: Case, hardware: Hardware) -> Run:
 MODES = {
     "cpu": Mode("this processor", lambda case, hardware: Run(native.run(case))),
     "sim": Mode("the simulator, which watches every access", _simulated, takes_hardware=True),
-    "opencl": Mode("the first OpenCL device", _on_opencl),
+    "opencl": Mode("the first OpenCL device", functools.partial(_on_device, "opencl")),
+    "cuda": Mode("the first NVIDIA GPU", functools.partial(_on_device, "cuda")),
 }

@@ -1,4 +1,4 @@
-"""The modes `cpu` and `opencl`: the launches of an ordinary call, on memory whose earlier contents are known."""
+"""The modes `cpu`, `opencl` and `cuda`: an ordinary call's launches, on memory whose earlier contents are known."""
 
 from __future__ import annotations
 
