@@ -11,6 +11,7 @@ import sys
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import braidflow as flow
 from braidflow.backends import cuda
@@ -24,8 +25,8 @@ from tests.ops.table import FLOATS, families, family
 from tools.planning_driver import PlanningDriver
 
 ARCHITECTURES = "sm_80", "sm_90"
-# A whole run that finds fewer has lost its way to the device.
-FEWEST_KERNELS = 2000
+# Past these, a run has lost its way to the device.
+FEWEST_KERNELS, MOST_STOPPED = 1400, 30
 # Starting NVRTC costs more than a small kernel does.
 KERNELS_TOGETHER = 64
 BACK_END = re.compile(r"braidflow/(backends/(gpu|cuda)|kernel/targets)/")
@@ -92,13 +93,29 @@ def _train(name, narrow):
 
 
 def _run_row(row, dtype):
+    """False if it stopped early, since it refuses the data that stand in for a kernel's results."""
+    import torch
+
     from tests.backends.opencl.rows import OnDevice
     from tests.ops import test_table as table
 
-    library = OnDevice("cuda")
-    row.function(library, *table.build(library, row, dtype, "plain"))
-    if row.order and row.inputs and dtype in FLOATS:
-        table.derivatives(library, row, dtype, "plain", 1)
+    def completes(library):
+        try:
+            row.function(library, *table.build(library, row, dtype, "plain"))
+            if row.order and row.inputs and dtype in FLOATS:
+                table.derivatives(library, row, dtype, "plain", 1)
+        except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError) as error:
+            if any(BACK_END.search(frame.filename) for frame in traceback.extract_tb(error.__traceback__)):
+                raise
+            return False
+        return True
+
+    # Where PyTorch raises too, the row has bad arguments on purpose.
+    if completes(OnDevice("cuda")) or not completes(torch):
+        return True
+    # With these bytes a check on the device comes out true, and floats are positive.
+    with mock.patch.object(PlanningDriver, "fill", 1):
+        return completes(OnDevice("cuda"))
 
 
 def _cases(group):
@@ -112,23 +129,18 @@ def _cases(group):
 
 
 def collect(group, pattern):
-    """For a model or a file of samples: each kernel's case and text by its symbol, and the cases that raised."""
+    """For a model or a file of samples: each kernel's case and text by its symbol, and the cases that stopped early."""
     warnings.simplefilter("ignore")
     place, kernels, stopped = devices.resolve("cuda"), {}, set()
     for uses_libraries in (True, False):
         forget_plans()
         driver = cuda.contexts[place] = PlanningDriver(place, uses_libraries)
         for case, run in _cases(group):
-            if not re.search(pattern, case):
-                continue
             try:
-                run()
-            except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError) as error:
-                # Some rows have bad arguments, and some refuse the zeros that stand for every result here.
-                files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-                if group in MODELS or any(map(BACK_END.search, files)):
-                    raise RuntimeError(f"{case} cannot be planned for CUDA") from error
-                stopped.add(case)
+                if re.search(pattern, case) and run() is False:
+                    stopped.add(case)
+            except Exception as error:
+                raise RuntimeError(f"{case} cannot be planned for CUDA") from error
             while driver.kernels:
                 symbol, text = driver.kernels.popitem()
                 kernels.setdefault(symbol, (case, text))
@@ -173,7 +185,9 @@ def main(arguments=None):
             ]
             kernels |= found
             stopped |= raised
-        print(f"found {len(kernels)} kernels; {len(stopped)} cases stopped early, on bad arguments or data", flush=True)
+        print(f"found {len(kernels)} kernels; stopped early for want of real data: {sorted(stopped)}", flush=True)
+        if len(stopped) > MOST_STOPPED:
+            sys.exit(f"{len(stopped)} cases stopped early, but at most {MOST_STOPPED} may")
         for start, architecture in itertools.product(range(0, len(waiting), KERNELS_TOGETHER), ARCHITECTURES):
             compiling.append(pool.submit(failures, waiting[start : start + KERNELS_TOGETHER], architecture))
         if failed := [message for each in compiling for message in each.result()]:

@@ -12,9 +12,9 @@ from braidflow.backends.gpu.steps import LibraryCall
 
 
 class PlanningDriver(Driver):
-    """It has an H100's sizes. Its memory is the host's, and whatever a kernel should have written is zero."""
+    """It has an H100's sizes. Its memory is the host's, where each byte that a kernel should have written is `fill`."""
 
-    is_gpu, largest_group = True, 1024
+    is_gpu, largest_group, fill = True, 1024, 0
     limit = largest_buffer = 80 << 30
     target = nvrtc.target_for("sm_90", 132)
 
@@ -25,11 +25,11 @@ class PlanningDriver(Driver):
         self.kernels = {}
         super().__init__(place)
 
-    def plan(self, name, inputs, outputs, temporaries, launches):
+    def plan(self, name, inputs, outputs, temporaries, launches, summary):
         for kernel, *_ in launches:
             if isinstance(kernel, LibraryCall):
                 kernel.run = lambda **operands: None
-        return super().plan(name, inputs, outputs, temporaries, launches)
+        return super().plan(name, inputs, outputs, temporaries, launches, summary)
 
     def compiled(self, kernel):
         self.kernels[kernel.symbol] = kernel.text
@@ -41,7 +41,7 @@ class PlanningDriver(Driver):
         return 0
 
     def new_buffer(self, size):
-        return np.zeros(size, np.uint8)
+        return np.full(size, self.fill, np.uint8) if self.fill else np.zeros(size, np.uint8)
 
     def constant_buffer(self, words):
         return np.frombuffer(words.tobytes(), np.uint8).copy()
