@@ -14,11 +14,9 @@ __all__ = ["default_generator", "fork_rng", "get_rng_state", "initial_seed", "ma
 
 @contextlib.contextmanager
 def fork_rng(devices: Any = None, enabled: bool = True, *, device_type: str | None = None) -> Iterator[None]:
-    """Puts the default generator's state back on leaving. Only the CPU has one, so `devices` must be empty."""
+    """Puts the default generator's state back on leaving. It serves every device, so `devices` changes nothing."""
     with contextlib.ExitStack() as stack:
         if enabled:
-            if devices and device_type != "cpu":
-                raise RuntimeError(f"fork_rng: only the CPU has a generator, but devices={devices} was given")
             stack.callback(set_rng_state, get_rng_state())
         yield
 

@@ -8,6 +8,8 @@ from braidflow.backends.cuda.switches import Switches
 
 enabled = allow_tf32 = True
 benchmark = deterministic = False
+# Set by `use_deterministic_algorithms`.
+all_deterministic = False
 
 
 def is_available() -> bool:

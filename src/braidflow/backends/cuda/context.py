@@ -16,6 +16,7 @@ from cupy.cuda.function import CIntptr
 from braidflow.backends import cuda
 from braidflow.backends.common.program import GPU_SCHEDULES
 from braidflow.backends.cuda import libraries, nvrtc
+from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.driver import Driver, Place
 from braidflow.core import settings
 from braidflow.core.devices import device
@@ -230,6 +231,7 @@ class Context(Driver):
         return cupy.cuda.get_elapsed_time(first, second) / 1e3
 
     def synchronize(self) -> None:
+        ordering.catch_up()
         self.activate()
         self.queue.synchronize()
 

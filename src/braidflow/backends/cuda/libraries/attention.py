@@ -106,7 +106,8 @@ def _backward(program: Program, incoming: Operand, query: Operand, key: Operand,
     inputs = {"q": query, "k": key, "v": value, "o": attended, "dO": incoming}
     outputs = {name: program.output(index).permute(back) for index, name in enumerate(("dQ", "dK", "dV"))}
     ports = _ports(inputs) | {"stats": _statistics(query), "attn_scale": NUMBER}
-    if (call := plan(program, BACKWARD, ports, _ports(outputs), causal, bool(switches.deterministic))) is None:
+    deterministic = bool(switches.deterministic or switches.all_deterministic)
+    if (call := plan(program, BACKWARD, ports, _ports(outputs), causal, deterministic)) is None:
         return NotImplemented
     map_elements(program, _log_sum_exp, [stats := program.temporary(peak.shape, dtypes.float32)], [peak, reciprocal])
     return _launch(program, call, inputs, outputs, stats=stats, attn_scale=scale)

@@ -165,7 +165,7 @@ def barred_notes(element: dtype) -> tuple[str, ...]:
     """The kinds of engine that the switches rule out. On float32, tensor cores mean TF32."""
     rules = {
         "DOWN_CONVERT_INPUTS": True,
-        "NONDETERMINISTIC": switches.deterministic,
+        "NONDETERMINISTIC": switches.deterministic or switches.all_deterministic,
         "TENSOR_CORE": element is dtypes.float32 and not switches.allow_tf32,
     }
     return tuple(note for note, is_barred in rules.items() if is_barred)
