@@ -26,7 +26,7 @@ from tools.planning_driver import PlanningDriver
 
 ARCHITECTURES = "sm_80", "sm_90"
 # Past these, a run has lost its way to the device.
-FEWEST_KERNELS, MOST_STOPPED = 1400, 30
+FEWEST_KERNELS, MOST_STOPPED = 1800, 40
 # Starting NVRTC costs more than a small kernel does.
 KERNELS_TOGETHER = 64
 BACK_END = re.compile(r"braidflow/(backends/(gpu|cuda)|kernel/targets)/")
@@ -92,7 +92,7 @@ def _train(name, narrow):
         loss()
 
 
-def _run_row(row, dtype):
+def _run_row(row, dtype, layout):
     """False if it stopped early, since it refuses the data that stand in for a kernel's results."""
     import torch
 
@@ -101,9 +101,9 @@ def _run_row(row, dtype):
 
     def completes(library):
         try:
-            row.function(library, *table.build(library, row, dtype, "plain"))
+            row.function(library, *table.build(library, row, dtype, layout))
             if row.order and row.inputs and dtype in FLOATS:
-                table.derivatives(library, row, dtype, "plain", 1)
+                table.derivatives(library, row, dtype, layout, min(row.order, 2 if dtype == "float64" else 1))
         except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError) as error:
             if any(BACK_END.search(frame.filename) for frame in traceback.extract_tb(error.__traceback__)):
                 raise
@@ -124,8 +124,9 @@ def _cases(group):
             yield f"{group}-{narrow.name if narrow else 'float32'}", functools.partial(_train, group, narrow)
     else:
         for row in family(group):
-            for dtype in row.dtypes:
-                yield f"{group}-{row.name}-{dtype}", functools.partial(_run_row, row, dtype)
+            others = [(row.dtypes[0], layout) for layout in ("strided", "private") if row.inputs]
+            for dtype, layout in [(dtype, "plain") for dtype in row.dtypes] + others:
+                yield f"{group}-{row.name}-{dtype}-{layout}", functools.partial(_run_row, row, dtype, layout)
 
 
 def collect(group, pattern):
@@ -172,7 +173,7 @@ def main(arguments=None):
     groups = [*MODELS, *families()]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups, help="models, and files of samples")
-    parser.add_argument("--cases", default="", metavar="REGEX", help="for names such as arithmetic-add-float16")
+    parser.add_argument("--cases", default="", metavar="REGEX", help="for names such as arithmetic-add-float16-plain")
     parser.add_argument("--jobs", type=int, default=usable_cores(), metavar="N")
     options = parser.parse_args(arguments)
     # The workers tell by its frames whether an error is the back end's.

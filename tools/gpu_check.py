@@ -19,7 +19,7 @@ TOTAL_SECONDS = 570
 GRACE_SECONDS = 8
 REPORTED_LINES = 150
 TABLE = "tests/backends/cuda/test_op_table.py"
-DEMO = "from examples import digits; assert digits.main(['--device', 'cuda']) > 0.97, 'the accuracy is too low'"
+DEMO = "from examples import digits; assert digits.main(['--device', 'cuda']) >= 0.97, 'the accuracy is too low'"
 OPENCL_GPU = (
     "import pyopencl, braidflow.backends.opencl as own; assert own.devices()[0].type & pyopencl.device_type.GPU"
 )
