@@ -120,7 +120,7 @@ def test_state_round_trips():
 
 
 def test_fork_rng_leaves_the_stream_alone():
-    with flow.random.fork_rng():
+    with flow.random.fork_rng(devices=[0]):
         inside = flow.rand(3).tolist()
     with flow.random.fork_rng(enabled=False):
         assert flow.rand(3).tolist() == inside

@@ -15,7 +15,7 @@ from braidflow.cuda.random import *
 from braidflow.cuda.streams import *
 from braidflow.ops.generator import default_generator as _default_generator
 from braidflow.ops.tensor_types import CUDA_TYPES as _CUDA_TYPES
-from braidflow.runtime import tracebacks
+from braidflow.runtime import threads, tracebacks
 
 
 def is_available() -> bool:
@@ -73,8 +73,9 @@ class device_of(device):
 
 
 def synchronize(device: Any = None) -> None:
-    """Waits for the work queued on the GPU."""
+    """Waits for the work queued on the GPU, and for the host's work that it may be waiting for."""
     streams.default_stream(device).synchronize()
+    threads.synchronize()
 
 
 class _CudaDeviceProperties(NamedTuple):

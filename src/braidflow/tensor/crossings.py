@@ -15,7 +15,7 @@ from braidflow.core.devices import CPU, device
 from braidflow.core.errors import CpuFallbackWarning
 from braidflow.core.meta import Layout, common_device, preserved_layout
 from braidflow.core.op import REGISTRY, Op
-from braidflow.runtime import host, sites
+from braidflow.runtime import debugging, host, sites
 from braidflow.tensor import execution, memory
 from braidflow.tensor.state import state
 
@@ -49,7 +49,8 @@ def uploaded(tensor: Any, place: device) -> Any:
 
 def downloaded(tensor: Any, waits: bool = True) -> Any:
     """If it does not wait, a host instruction fills the result, and whatever reads that waits for it."""
-    if tensor._layout.span > tensor.numel():
+    # A paused VM would hold back the kernel that closes the gaps.
+    if tensor._layout.span > tensor.numel() and not debugging.is_paused():
         tensor = _copy(tensor, preserved_layout(tensor._layout))
     result = memory.allocate(on(tensor._layout, CPU), "to")
     storage, offset = result._storage, tensor._offset * tensor.itemsize
