@@ -65,6 +65,17 @@ def test_few_rows_against_a_large_matrix(rows, depth, columns, dtype):
     compare_exactly(lambda m, x, w, b: m.nn.functional.linear(x, w, b), shapes, dtype=dtype)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_convolutions_of_tiny_images_with_many_channels(seed):
+    """Each phase of their gradient may be a product of few rows, with one tap's weights."""
+    choose = random.Random(seed).choice
+    kernel, stride, groups = choose([1, 2, 3, 3]), choose([1, 2, 2, 3]), choose([1, 1, 1, 2])
+    padding = choose([0, kernel // 2, kernel // 2])
+    image = [max(kernel - 2 * padding, 1) + choose([0, 1, 1, 2]) for _ in range(2)]
+    shapes = [(choose([1, 2, 3]), 136 * groups, *image), (150 * groups, 136, kernel, kernel), (150 * groups,)]
+    compare_exactly(lambda m, *each: m.nn.functional.conv2d(*each, stride, padding, 1, groups), shapes, seed, "float32")
+
+
 def test_a_streamed_product_with_an_epilogue():
     x, weight = flow.randn(3, 200), flow.randn(150, 200)
 

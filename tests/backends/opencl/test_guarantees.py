@@ -74,15 +74,13 @@ def test_a_bad_device_index_lists_the_devices():
         flow.ones(2, device="opencl:99")
 
 
-def test_collectives_are_refused():
+def test_collectives_take_a_device_tensor():
     source = """
         flow.distributed.init_process_group()
-        try:
-            flow.distributed.all_reduce(flow.ones(2).to("opencl"))
-        except RuntimeError as error:
-            print(error)
+        flow.distributed.all_reduce(x := flow.ones(2).to("opencl"))
+        print(x.device, x.tolist())
     """
-    assert "use .cpu() first" in output(source)
+    assert "opencl:0 [1.0, 1.0]" in output(source)
 
 
 def test_threads_share_kernels_with_flat_memory(frequent_switches):

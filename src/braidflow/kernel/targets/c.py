@@ -326,6 +326,7 @@ class SourceKernel:
         entry = dialect.sized_entry.format(self.group_size) if self.group_size else dialect.entry
         self.text = "\n".join(
             [
+                "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * (target.has_float64 and target.dialect == "opencl"),
                 dialect.prelude + _PRELUDE,
                 f"typedef struct {{ long tasks, scratch, words[{len(self.given) or 1}]; }} Given;",
                 f"{entry} {ENTRY}({', '.join(arguments)}) {{",

@@ -16,12 +16,7 @@ class Dialect(NamedTuple):
     byte: str
 
 
-_OPENCL = """\
-#pragma OPENCL FP_CONTRACT OFF
-#ifdef cl_khr_fp64
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-#endif
-"""
+_OPENCL = "#pragma OPENCL FP_CONTRACT OFF\n"
 
 _CUDA = """\
 typedef signed char schar;

@@ -121,7 +121,7 @@ def multiply_streamed(
             window.row_strides[0],
         ),
         left=left,
-        right=right,
+        right=right.window(right.shape, right.strides, window.taps[0][-1]),
         bias=bias,
         **epilogue.arguments(1),
     )
