@@ -84,6 +84,17 @@ def test_the_summary_names_the_largest_tensors():
     assert view.shape == (5000,)
 
 
+def test_the_summary_counts_each_kind_of_tensor_once():
+    listed = run_program("""
+        sparse = flow.sparse_coo_tensor([[0, 5]], flow.ones(2, 1001), (9, 1001))
+        spread = flow.ones(1002).to_global(flow.placement("cpu", [0]), flow.sbp.broadcast)
+        others = flow.ones(1003, dtype=flow.complex64), flow.ones(1004, device="meta"), flow.ones(1005, device="opencl")
+        print(flow.memory.summary(1000))
+    """)
+    assert [listed.stdout.count(f"{size}{end})") for size, end in [(1001, ""), (1002, ",")]] == [1, 1], listed.stderr
+    assert "1003" in listed.stdout and "1004" not in listed.stdout and "1005" not in listed.stdout
+
+
 def test_no_failed_allocation_leaks():
     _, optimizer, step = small_training()
     step()

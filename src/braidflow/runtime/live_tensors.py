@@ -19,10 +19,11 @@ class LiveTensor(NamedTuple):
 
 
 def live_tensors() -> list[LiveTensor]:
-    """Largest first. Those that autograd saved are among them, and memory that belongs to NumPy is not."""
+    """Largest first. Those that autograd saved are among them, and NumPy's or a device's memory is not."""
     largest: dict[Storage, TensorMeta] = {}
     for each in gc.get_objects():
-        if issubclass(type(each), Handle) and each._storage is not None and not each._storage.borrowed:
+        # Sparse and global tensors have no storage of their own: their parts are found as tensors.
+        if issubclass(type(each), Handle) and isinstance(each._storage, Storage) and not each._storage.borrowed:
             meta = each._layout.meta
             largest[each._storage] = max(largest.get(each._storage, meta), meta, key=lambda meta: meta.numel)
     found = [
