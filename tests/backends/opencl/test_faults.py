@@ -95,6 +95,69 @@ def test_exit_with_work_queued(ending, code, device):
     assert child.stderr.endswith("division by zero\n") if code == 1 else child.stderr == ""
 
 
+def test_ctrl_c_ends_a_wait_while_the_device_is_still_busy(device):
+    text = output(f"""
+        import signal, time
+        x, small = flow.ones(512, 512, device="{device}"), flow.ones(2, device="{device}")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def queue_work():
+            for _ in range(100):
+                x @ x
+
+        def seconds(wait):
+            queue_work()
+            start = time.monotonic()
+            wait()
+            return time.monotonic() - start
+
+        # The work grows until it lasts long enough to be interrupted on this device.
+        while min(seconds(small.tolist), seconds(small.tolist)) < 0.1:
+            x = flow.ones(len(x) * 3 // 2, len(x) * 3 // 2, device="{device}")
+        from braidflow.backends.drivers import driver_of
+        for wait in small.tolist, flow.{device}.synchronize:
+            queue_work()
+            end = driver_of(x.device).mark()
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.001)
+                wait()
+            except KeyboardInterrupt:
+                print("late" if (end.done if "{device}" == "cuda" else end.command_execution_status == 0) else "early")
+            assert (x @ x)[0, 0].item() == len(x)
+    """)
+    assert text.split() == ["early"] * 2
+
+
+def test_floods_shapes_and_dropped_graphs_level_off(device):
+    text = output(f"""
+        import gc, os
+        from braidflow.backends.drivers import driver_of
+
+        def usage():
+            gc.collect()
+            handles, threads = (len(os.listdir(f"/proc/self/{{name}}")) for name in ("fd", "task"))
+            resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            return handles, threads, driver_of(flow.device("{device}:0")).allocated(), resident >> 20
+
+        def work(operations, sizes, graphs):
+            x = flow.zeros(4, device="{device}")
+            for _ in range(operations):
+                x = x + 1
+            assert x[0].item() == operations
+            for size in sizes:
+                assert (flow.ones(size, device="{device}") * 2)[-1].item() == 2
+            for count in range(graphs):
+                assert flow.compile(lambda x: x * 2 + 1)(x)[0].item() == 2 * operations + 1
+
+        work(10_000, range(1, 1000), 20)
+        before = usage()
+        work(100_000, range(1000, 3000), 200)
+        after = usage()
+        print(after[:3] == before[:3], after[3] - before[3] < 30, before, after)
+    """)
+    assert text.startswith("True True"), text
+
+
 @pytest.mark.parametrize("size", [4, 10**6])
 def test_an_upload_takes_the_values_at_its_call(size, device):
     array = np.ones(size, np.float32)

@@ -18,6 +18,7 @@ from braidflow.backends.common.program import GPU_SCHEDULES
 from braidflow.backends.cuda import libraries, nvrtc
 from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.driver import Driver, Place
+from braidflow.backends.gpu.waiting import await_in_naps
 from braidflow.core import settings
 from braidflow.core.devices import device
 from braidflow.core.errors import OutOfMemoryError
@@ -44,6 +45,11 @@ class Buffer:
 
 def address_of(place: Place) -> int:
     return 0 if place[0] is None else place[0].address + place[1]
+
+
+def _wait(event: Any) -> None:
+    await_in_naps(lambda: event.done)
+    event.synchronize()
 
 
 class Context(Driver):
@@ -149,6 +155,11 @@ class Context(Driver):
         runtime.memcpyAsync(destination, source, size, kind, self.queue.ptr)
         return self.queue.record(cupy.cuda.Event(disable_timing=True))
 
+    def _drain(self) -> None:
+        """Comes before a copy with unpinned memory, which cannot be left once the GPU has its address."""
+        self.activate()
+        _wait(self.queue.record(cupy.cuda.Event(disable_timing=True)))
+
     def _hold(self, done: Any, pinned: np.ndarray, uploaded: int = 0) -> None:
         with self._transfers_lock:
             self._transfers.append((done, pinned, uploaded))
@@ -160,7 +171,7 @@ class Context(Driver):
         with self._transfers_lock:
             held = self._transfers
             while held and (self._staged > _MOST_STAGED_BYTES and len(held) > 1 or held[0][0].done):
-                held[0][0].synchronize()
+                _wait(held[0][0])
                 self._staged -= held.popleft()[2]
 
     def _download(self, destination: np.ndarray, source: Place) -> Any:
@@ -168,6 +179,7 @@ class Context(Driver):
         return self._transfer(address, address_of(source), size, runtime.memcpyDeviceToHost)
 
     def read(self, buffer: Buffer, destination: np.ndarray, offset: int) -> None:
+        self._drain()
         self._download(destination, (buffer, offset)).synchronize()
 
     def read_later(self, source: Place, size: int) -> Callable[[], np.ndarray]:
@@ -176,7 +188,7 @@ class Context(Driver):
 
         def wait() -> np.ndarray:
             self.activate()
-            done.synchronize()
+            _wait(done)
             return array
 
         return wait
@@ -185,6 +197,8 @@ class Context(Driver):
         if not is_pinned and source.nbytes <= _MOST_STAGED_BYTES:
             source, given, is_pinned = self.pinned_array(source.nbytes), source, True
             source[:] = given.reshape(-1).view(np.uint8)
+        if not is_pinned:
+            self._drain()
         done = self._transfer(buffer.address, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
         if is_pinned:
             self._hold(done, source, source.nbytes)
@@ -227,13 +241,12 @@ class Context(Driver):
 
     def seconds_between(self, first: Any, second: Any) -> float:
         self.activate()
-        second.synchronize()
+        _wait(second)
         return cupy.cuda.get_elapsed_time(first, second) / 1e3
 
     def synchronize(self) -> None:
         ordering.catch_up()
-        self.activate()
-        self.queue.synchronize()
+        self._drain()
 
 
 def _argument(value: Any) -> Any:

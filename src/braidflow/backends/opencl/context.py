@@ -20,6 +20,7 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 from braidflow.backends import opencl
 from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.driver import Driver, Place, T
+from braidflow.backends.gpu.waiting import await_in_naps
 from braidflow.backends.opencl.tuning import Tuner
 from braidflow.core import settings
 from braidflow.core.devices import device
@@ -86,6 +87,15 @@ class Context(Driver):
         if os.getpid() == self._process:
             self.queue.finish()
 
+    def _wait(self, event: Any) -> None:
+        self.queue.flush()
+        await_in_naps(lambda: event.command_execution_status <= cl.command_execution_status.COMPLETE)
+        event.wait()
+
+    def _drain(self) -> None:
+        """Comes before a blocking copy, which cannot be left once the device has the host's address."""
+        self._wait(self.mark())
+
     def _rest(self) -> None:
         """The driver's threads do not survive a fork, so none may hold a lock that freeing a kernel takes."""
         ordering.rest()
@@ -125,7 +135,7 @@ class Context(Driver):
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
 
     def read(self, buffer: Any, destination: np.ndarray, offset: int) -> None:
-        opencl.check_process()
+        self._drain()
         cl.enqueue_copy(self.queue, destination, buffer, src_offset=offset)
 
     def read_later(self, source: Place, size: int) -> Callable[[], np.ndarray]:
@@ -133,10 +143,15 @@ class Context(Driver):
         array = np.empty(size, np.uint8)
         done = cl.enqueue_copy(self.queue, array, source[0], src_offset=source[1], is_blocking=False)
         self.queue.flush()
-        return lambda: done.wait() or array
+
+        def wait() -> np.ndarray:
+            self._wait(done)
+            return array
+
+        return wait
 
     def write(self, buffer: Any, source: np.ndarray, is_pinned: bool = False) -> None:
-        opencl.check_process()
+        self._drain()
         cl.enqueue_copy(self.queue, buffer, source)
 
     def copy(self, destination: Place, source: Place, size: int) -> None:
@@ -150,7 +165,7 @@ class Context(Driver):
         return cl.enqueue_marker(self.queue)
 
     def seconds_between(self, first: Any, second: Any) -> float:
-        second.wait()
+        self._wait(second)
         return (second.profile.end - first.profile.end) / 1e9
 
     def _program(self, kernel: SourceKernel) -> Any:
@@ -197,9 +212,9 @@ class Context(Driver):
             self._marks.append(event)
             self.queue.flush()
             if (earlier := self._marks[0]) is not None:
-                earlier.wait()
+                self._wait(earlier)
 
     def synchronize(self) -> None:
         opencl.check_process()
         ordering.catch_up()
-        self.queue.finish()
+        self._drain()
