@@ -55,9 +55,9 @@ def polynomials():
     x = points(1, 4)
     yield "ERF_FAR", fit(x - 1, erfc(x), np.log(erfc(x)) * erfc(x), erf(x), 7)
     x = points(0, 6)
-    tail = erfc(x / math.sqrt(2)) / 2
+    tail, ratio = erfc(x / math.sqrt(2)) / 2, 1 / (1 + x / 4)
     # GELU multiplies the error by x. Far out, the tail keeps a few digits of its own.
-    yield "NORMAL_TAIL", fit(x, tail, np.log(tail) * tail, np.minimum(1 / (1 + x), 1e5 * tail), 9)
+    yield "NORMAL_TAIL", fit(ratio, ratio * np.exp(-(x**2) / 2), tail, np.minimum(1 / (1 + x), 1e5 * tail), 7)
     x = points(0, 0.79)
     yield "SIN", fit(x**2, x**3, np.sin(x) - x, np.sin(x), 3)
     yield "COS", fit(x**2, x**2, np.cos(x) - 1, np.cos(x), 4)

@@ -149,12 +149,16 @@ def erf(x: Value) -> Value:
     return copysign(select(size < 1, near, far), x)
 
 
+def bell(x: Value) -> Value:
+    return exp_of_negative(-0.5 * (x * x))
+
+
 def normal_cdf(x: Value) -> Value:
-    """Its error is absolute, about 1e-7 in float32. That allows one polynomial, where `erf` needs two."""
+    """Its error is absolute, about 1e-7 in float32. GELU's gradient needs the `bell` too, and so computes it once."""
     if x.dtype is not float32:
         return 0.5 + 0.5 * erf(x * sqrt(0.5))
-    size = absolute(x)
-    tail = select(size > 6, 0, _normal_exp(polynomial(size, coefficients.NORMAL_TAIL)))
+    ratio = 1 / fma(absolute(x), 0.25, 1)
+    tail = polynomial(ratio, coefficients.NORMAL_TAIL) * ratio * bell(x)
     return select(x < 0, tail, 1 - tail)
 
 

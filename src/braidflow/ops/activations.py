@@ -246,8 +246,7 @@ def _normal_cdf(f: Any, x: Any) -> Any:
 
 
 def _normal_density(f: Any, x: Any) -> Any:
-    exp = transcendental.exp_of_negative if isinstance(x, Value) else f.exp
-    return exp(-0.5 * (x * x)) * (2 * np.pi) ** -0.5
+    return (transcendental.bell(x) if isinstance(x, Value) else f.exp(-0.5 * (x * x))) * (2 * np.pi) ** -0.5
 
 
 # GELU's approximation (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper; these are the coefficients of 2u.
