@@ -17,15 +17,17 @@ _TASK_PRODUCTS = 1 << 22
 _ROWS_PER_PACKING = 384
 # The packed block's part of the core's cache; the rest holds the other operand and the result as they stream by.
 _CACHE_SHARE = 0.3
+# Where the other operand is packed in short strips, it needs less.
+_TRANSPOSED_CACHE_SHARE = 0.5
 # Steps summed between two visits to a tile of the result.
 _POINT_BLOCK = 128
 # How many ways a dimension may be cut.
 _PARTS = sorted(odd << power for odd in (1, 3) for power in range(10))
 _MOST_ROWS = 2048
 # In multiply-adds: packing an element, and writing and reading an element of a piece's result.
-_PACKING_COST, _PIECE_COST = 20, 40
+_PACKING_COST, _PIECE_COST = 40, 40
 # Threads run unevenly, so the last finishes about this many tasks late.
-_STRAGGLE = 0.5
+_STRAGGLE = 0.2
 # The rows of a task stay in the cache while the panels of a packed weight pass by.
 _MOST_PREPACKED_ROWS = 200
 # The least that a task streams, and the most sums that it keeps in the first cache for each row.
@@ -51,9 +53,9 @@ def wanted_tasks(products: int) -> int:
     return max(1, min(8 * _cores(), products // (_TASK_PRODUCTS // 8)))
 
 
-def _room(target: Target, tile: Tile) -> int:
+def _room(target: Target, tile: Tile, share: float = _CACHE_SHARE) -> int:
     """The elements in a packed block."""
-    return int(target.cache_bytes * _CACHE_SHARE) // tile.word.itemsize * tile.step
+    return int(target.cache_bytes * share) // tile.word.itemsize * tile.step
 
 
 def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: int, taps: int, run: int) -> Blocking:
@@ -78,7 +80,7 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
 def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
     """The cheapest of a few cuts. Each block of rows packs the right operand again, and each of columns the left."""
     most_points = _POINT_BLOCK * tile.step
-    most_columns = _room(target, tile) // even_block(points, most_points, tile.step)
+    most_columns = _room(target, tile, _TRANSPOSED_CACHE_SHARE) // even_block(points, most_points, tile.step)
     cores = min(_cores(), wanted_tasks(batches * rows * columns * points))
 
     def cost(cut: Blocking) -> float:
