@@ -32,21 +32,25 @@ class Comparison(NamedTuple):
     narrow: bool = False
     avx2: bool = False
     busy: bool = False
+    # The peer takes one step, in the setting that won the comparison before.
+    brief: bool = False
 
 
-def bfloat16_batches():
-    """Without oneDNN's bfloat16 kernels, PyTorch takes minutes for one step of a larger batch."""
+def bfloat16_comparisons():
+    """Without oneDNN's bfloat16 kernels, PyTorch takes a minute for one step of a larger batch."""
     import torch
 
-    return BATCHES if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [1]
+    is_slow = not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return [
+        Comparison("ResNet-50 in bfloat16", "resnet50", batch, {"graph": 1.3}, True, brief=is_slow and batch > 1)
+        for batch in reversed(BATCHES)
+    ]
 
 
 BATCHES = [16, 8, 4, 2, 1]
 SUITES = {
     "resnet50": lambda: [Comparison("ResNet-50", "resnet50", batch, {"graph": 1.5, "eager": 1.3}) for batch in BATCHES],
-    "bfloat16": lambda: [
-        Comparison("ResNet-50 in bfloat16", "resnet50", batch, {"graph": 1.3}, True) for batch in bfloat16_batches()
-    ],
+    "bfloat16": bfloat16_comparisons,
     "avx2": lambda: [
         Comparison("ResNet-50 limited to AVX2", "resnet50", 8, {"graph": 1.3, "compile": None}, avx2=True)
     ],
@@ -77,28 +81,31 @@ def peer_settings(comparison):
         yield "torch.compile", KEEP_MEMORY, {"mode": "compile", **tuning}
 
 
-def warmed(side, first, narrow):
+def warmed(side, first, narrow, steps=WARM_STEPS):
     """One at a time, so that no two compile together."""
-    report = side.run(WARM_STEPS)
+    report = side.run(steps)
     side.losses, side.pace = report["losses"], report["seconds"][-1]
-    expected = (first or side).losses
+    expected = (first or side).losses[:steps]
     np.testing.assert_allclose(side.losses, expected, 5e-2 if narrow else 1e-2, err_msg=f"{side.name} has other losses")
     return side
 
 
-def compare(comparison, rounds):
-    title, network, batch, modes, narrow, avx2, busy = comparison
+def compare(comparison, rounds, last_winner):
+    title, network, batch, modes, narrow, avx2, busy, brief = comparison
     common, variables = {"network": network, "batch": batch, "narrow": narrow}, AVX2 if avx2 else {}
     ours, peers = [], []
     for mode in modes:
         ours.append(warmed(trainer(mode, variables, library_name="braidflow", mode=mode, **common), None, narrow))
     for name, own, settings in peer_settings(comparison):
-        side = trainer(name, variables | own, library_name="torch", **common, **settings)
-        peers.append(warmed(side, ours[0], narrow))
+        if not brief or name == last_winner:
+            side = trainer(name, variables | own, library_name="torch", **common, **settings)
+            # The first step of torch.compile is mostly compiling.
+            peers.append(warmed(side, ours[0], narrow, 1 if brief and name != "torch.compile" else WARM_STEPS))
+            side.seconds += [side.pace] * brief
     fastest, peak = min(side.pace for side in peers), peak_gflops() * 1e9
     with busy_process() if busy else contextlib.nullcontext():
         for turn in range(rounds):
-            for side in ours + peers:
+            for side in ours if brief else ours + peers:
                 if not turn or busy or side in ours or side.pace < HOPELESS * fastest:
                     side.seconds += side.run(max(1, round(ROUND_SECONDS / side.pace)))["seconds"]
     for side in ours + peers:
@@ -107,14 +114,23 @@ def compare(comparison, rounds):
     for side, target in zip(ours, modes.values()):
         rivals = {each.name: each.seconds for each in peers if side.name != "eager" or each.name != "torch.compile"}
         memory = side.report["peak"] / least
+        notes = f"{peers[0].median / side.median:.2f}x plain PyTorch; {memory:.2f} of the memory"
         yield against_fastest(
             f"{title}, batch {batch}, {side.name}",
             side.seconds,
             rivals,
             target=target,
             seconds_at_peak=side.report["operations"] / peak,
-            notes=f"{peers[0].median / side.median:.2f}x plain PyTorch; {memory:.2f} of the memory",
+            notes="one step of the peer" if brief else notes,
         )
+
+
+def run_suite(name, rounds):
+    winner = None
+    for comparison in SUITES[name]():
+        for row in compare(comparison, rounds, winner):
+            winner = row.peer
+            yield row
 
 
 def main():
@@ -123,7 +139,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for name in options.suites:
-        record(name, (row for comparison in SUITES[name]() for row in compare(comparison, options.rounds)))
+        record(name, run_suite(name, options.rounds))
 
 
 if __name__ == "__main__":
