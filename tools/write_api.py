@@ -6,10 +6,10 @@ A line is a name and a description: a signature, `class` with a signature and ba
 import argparse
 import ast
 import functools
+import importlib
 import inspect
 import sys
 from pathlib import Path
-from pkgutil import resolve_name as resolve
 from unittest import mock
 
 import braidflow as flow
@@ -35,6 +35,12 @@ _LITERALS = (bool, int, float, str, type(None), flow.dtype)
 
 class _Source(str):
     __repr__ = str.__str__
+
+
+def resolve(name):
+    """An attribute comes before a module of its name, as it does for users."""
+    owner, _, last = name.rpartition(".")
+    return getattr(resolve(owner), last) if owner and hasattr(resolve(owner), last) else importlib.import_module(name)
 
 
 def _is_literal(value):
