@@ -8,13 +8,16 @@ SYSTEM_PACKAGES := gdb qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross dat
 SYSTEM_PACKAGES += pocl-opencl-icd oclgrind
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-avx2 cuda-compile gpu-check lint stubs compatibility bench system-packages ratings libraries
+.PHONY: demo test test-slow test-avx2 cuda-compile gpu-check lint stubs compatibility bench system-packages ratings libraries
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/test.installed system-packages ratings libraries
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m "not slow and not huge and not gpu"
+
+test-slow: .venv/test.installed system-packages ratings libraries
+	$(BIN)/pytest -q -n auto -m "slow and not huge and not gpu"
 
 test-avx2: .venv/test.installed
 	BRAIDFLOW_CPU_TARGET=avx2 $(BIN)/pytest -q -n auto --ignore tests/backends/opencl \
@@ -37,6 +40,7 @@ lint: .venv/test.installed
 stubs: .venv/test.installed
 	$(BIN)/python tools/write_stubs.py
 	$(BIN)/python tools/write_settings.py
+	$(BIN)/python -m tools.write_api
 
 compatibility: .venv/test.installed
 	$(BIN)/python -m tools.write_compatibility

@@ -7,6 +7,24 @@ import pytest
 # Tests keep their kernels out of the user's cache.
 os.environ.setdefault("BRAIDFLOW_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernels"))
 
+# Left to `make test-slow`, so that `make test` stays under ten minutes on two cores.
+SLOW = tuple(
+    f"tests/{path}"
+    for path in """
+    backends/opencl/test_oclgrind.py backends/opencl/test_products.py backends/opencl/test_table.py
+    backends/test_aarch64.py distributed/test_boxing.py distributed/test_table.py docs/ examples/ fuzzing/
+    graph/test_table.py jobs/ libraries/ lite/test_models.py native/ onnx/test_export_table.py onnx/test_node_cases.py
+    opinfo/
+    """.split()
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture
 def frequent_switches():
