@@ -6,10 +6,9 @@ import contextlib
 from typing import Any
 
 from braidflow.backends import opencl as _backend
-from braidflow.backends.opencl import tuning as _tuning
+from braidflow.backends.gpu import tuning as _tuning
 from braidflow.core import devices as _devices
 from braidflow.core.errors import CpuFallbackWarning as CpuFallbackWarning
-from braidflow.core.op import REGISTRY as _REGISTRY
 from braidflow.runtime import tracebacks
 
 
@@ -37,11 +36,6 @@ def tuning() -> contextlib.AbstractContextManager[None]:
 
     A graph is tuned only if it is compiled inside.
     """
-    from braidflow.backends.gpu.products.epilogue import PRODUCTS
-
-    for name in PRODUCTS:
-        _REGISTRY[name].plans.clear()
-        _REGISTRY[name].plans_into.clear()
     return _tuning.tuning()
 
 

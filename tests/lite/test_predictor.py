@@ -36,7 +36,7 @@ def test_it_describes_the_model():
         ({"threads": 0}, "threads must be None or from 1"),
         ({"device": "meta"}, "must be 'cpu', 'cuda' or 'opencl'"),
         ({"precision": "int8"}, "'float32' or 'float16'"),
-        ({"precision": "float16"}, "needs device='opencl'"),
+        ({"precision": "float16"}, "needs device='cuda' or 'opencl'"),
     ],
 )
 def test_a_bad_setting_is_refused(settings, message):
@@ -203,7 +203,8 @@ def test_the_plan_made_at_load_serves_any_fixed_shape(shape, settings):
 
 
 def test_tuning_is_the_predictors_own_setting(monkeypatch):
-    from braidflow.backends.opencl import context, tuning
+    from braidflow.backends.gpu import tuning
+    from braidflow.backends.opencl import context
 
     seen = []
     monkeypatch.setattr(

@@ -10,7 +10,7 @@ from typing import Any
 
 from braidflow.backends.cuda import presence
 from braidflow.core import dtypes
-from braidflow.core.devices import device
+from braidflow.core.devices import ACCELERATORS, alternatives, device
 from braidflow.tensor.autocast import DeviceTypes, call_in, cast
 from braidflow.tensor.state import state
 
@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 _DEFAULT_TYPES = {"cpu": dtypes.bfloat16, "xla": dtypes.bfloat16, "hpu": dtypes.bfloat16} | dict.fromkeys(
-    ["opencl", "cuda", "mps", "xpu"], dtypes.float16
+    [*ACCELERATORS, "mps", "xpu"], dtypes.float16
 )
 
 
@@ -62,7 +62,9 @@ def _kind(device_type: str) -> str:
 def _supported(device_type: str) -> str:
     kind = _kind(device_type)
     if kind not in _DEFAULT_TYPES:
-        raise RuntimeError(f"autocast: unsupported device_type {device_type!r}; use 'cpu', 'cuda' or 'opencl'")
+        raise RuntimeError(
+            f"autocast: unsupported device_type {device_type!r}; use {alternatives(DeviceTypes._fields)}"
+        )
     return kind
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from braidflow.backends import cuda
+from braidflow.backends.cuda import presence
 from braidflow.backends.cuda.cudnn_loader import load_cudnn
 from braidflow.backends.cuda.switches import Switches
 
@@ -14,10 +14,7 @@ all_deterministic = False
 
 def is_available() -> bool:
     """Whether cuDNN is installed and has a GPU to run on."""
-    try:
-        return cuda.device_count() > 0 and load_cudnn() is not None
-    except RuntimeError:
-        return False
+    return presence.is_available() and load_cudnn() is not None
 
 
 def version() -> int | None:

@@ -13,7 +13,7 @@ from importlib import metadata
 import numpy as np
 
 import braidflow as flow
-from braidflow.backends import cuda, opencl
+from braidflow.backends.drivers import BACKENDS, Backend
 from braidflow.core import settings
 from braidflow.distributed import mpiexec
 from braidflow.kernel import disk_cache
@@ -42,29 +42,16 @@ def _mpi() -> str:
     return f"{found.vendor} {found.version} through mpi4py {found.mpi4py_version}, started by {found.mpiexec}"
 
 
-def _opencl() -> Iterator[tuple[str, str]]:
+def _accelerator(backend: Backend) -> Iterator[tuple[str, str]]:
+    if backend.caveat:
+        yield f"{backend.title} back end", backend.caveat
     try:
-        found = opencl.devices()
+        found = backend.devices()
     except RuntimeError as error:
-        yield "OpenCL", f"not usable: {error}"
+        yield backend.title, f"not usable: {error}"
         return
     for index, each in enumerate(found):
-        sizes = f"{each.max_compute_units} compute units, {memory.human(each.global_mem_size)}"
-        doubles = "with" if each.double_fp_config else "without"
-        yield f"opencl:{index}", f"{each.name} ({each.platform.name} {each.driver_version}), {sizes}, {doubles} float64"
-
-
-def _cuda() -> Iterator[tuple[str, str]]:
-    yield "CUDA back end", "compiled, not yet run on a GPU"
-    try:
-        count = cuda.device_count()
-    except RuntimeError as error:
-        yield "CUDA", f"not usable: {error}"
-        return
-    for index in range(count):
-        found = cuda.load_cupy().cuda.runtime.getDeviceProperties(index)
-        sizes = f"{found['multiProcessorCount']} multiprocessors, {memory.human(found['totalGlobalMem'])}"
-        yield f"cuda:{index}", f"{found['name'].decode()} (sm_{found['major']}{found['minor']}), {sizes}"
+        yield f"{backend.name}:{index}", backend.describe(each)
 
 
 def _facts() -> Iterator[tuple[str, str]]:
@@ -84,9 +71,9 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "threads", f"{flow.get_num_threads()} ({limits.usable_cores()} usable cores)"
     yield "memory budget", f"{memory.human(memory.limit())} of {memory.human(limits.usable_memory())}"
     yield "kernel cache", _cache()
-    yield "back ends", "cpu, meta" + ", opencl" * flow.opencl.is_available() + ", cuda" * flow.cuda.is_available()
-    yield from _opencl()
-    yield from _cuda()
+    yield "back ends", ", ".join(["cpu", "meta", *(name for name, each in BACKENDS.items() if each.is_available())])
+    for backend in BACKENDS.values():
+        yield from _accelerator(backend)
     yield "MPI", _mpi()
     given = [f"{name}={os.environ[name]}" for each in settings.SETTINGS for name in each.names if name in os.environ]
     yield "settings", ", ".join(given) or "defaults"

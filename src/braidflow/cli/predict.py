@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from braidflow.core.devices import ACCELERATORS
+
 
 def _named(text: str) -> tuple[str, str]:
     name, sign, value = text.partition("=")
@@ -39,7 +41,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("model", metavar="model.onnx")
     parser.add_argument("--input", type=_named, metavar="NAME=FILE.npy", help="an input's values", **repeated)
     parser.add_argument("--shape", type=_named_shape, metavar="NAME=1x128", help="an input's shape", **repeated)
-    parser.add_argument("--device", default="cpu", help="cpu, which is the default, cuda or opencl")
+    parser.add_argument("--device", default="cpu", help=f"cpu, which is the default, or {' or '.join(ACCELERATORS)}")
     parser.add_argument("--threads", type=int, metavar="N", help="the threads that work on a call")
     parser.add_argument("--precision", default="float32", choices=["float32", "float16"], help="storage on a device")
     parser.add_argument("--tune", action="store_true", help="on OpenCL, time each product's tilings and keep the best")

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-_KNOWN_TYPES = ("cpu", "meta", "opencl", "cuda", "mps", "xpu")
+# Each folder of `backends/` that has a `context.py` is a type of accelerator.
+ACCELERATORS = tuple(sorted(each.parent.name for each in Path(__file__).parents[1].glob("backends/*/context.py")))
+# Where tensors can live. Programs may also name PyTorch's other usual devices.
+TYPES = ("cpu", *ACCELERATORS, "meta")
+_KNOWN_TYPES = dict.fromkeys([*TYPES, "mps", "xpu"])
+
+
+def alternatives(types: Sequence[str]) -> str:
+    """For a message, as in "'a', 'b' or 'c'"."""
+    return " or ".join(filter(None, [", ".join(map(repr, types[:-1])), repr(types[-1])]))
 
 
 class device:
-    """A device's name. Programs may name PyTorch's usual ones; tensors live on `cpu`, `cuda`, `opencl` and `meta`."""
+    """A device's name: "cpu", "meta", or an accelerator's, such as "cuda:1" or "opencl"."""
 
     __slots__ = ("type", "index")
     type: str
@@ -23,7 +34,7 @@ class device:
             type = f"cuda:{type}"
         if not isinstance(type, str | device):
             raise TypeError(f"a device is a string such as 'cpu', an index or a device, not {type!r}")
-        match = re.fullmatch(r"([a-z]+)(?::(\d+))?", str(type) if index is None else f"{type}:{index}")
+        match = re.fullmatch(r"(\w+)(?::(\d+))?", str(type) if index is None else f"{type}:{index}")
         if match is None or match[1] not in _KNOWN_TYPES:
             raise RuntimeError(f"invalid device {type!r}: expected one of {', '.join(_KNOWN_TYPES)}, or 'type:index'")
         self.type = match[1]
@@ -31,7 +42,7 @@ class device:
 
     @property
     def is_accelerator(self) -> bool:
-        return self.type in ("cuda", "opencl")
+        return self.type in ACCELERATORS
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, device) and (self.type, self.index) == (other.type, other.index)
@@ -85,5 +96,5 @@ def resolve(name: str | int | device | None, default: device = CPU) -> device:
         key = named.type, defaults.cuda_index if named.type == "cuda" and named.index is None else named.index or 0
         return _accelerators.get(key) or _accelerators.setdefault(key, device(*key))
     if named.type not in ("cpu", "meta"):
-        raise RuntimeError(f"device '{name}' is not available: braidflow runs on 'cpu', 'cuda', 'opencl' and 'meta'")
+        raise RuntimeError(f"device '{name}' is not available: braidflow runs on {alternatives(TYPES)}")
     return CPU if named.type == "cpu" else META

@@ -12,10 +12,9 @@ import numpy as np
 
 from braidflow.core import sbp as kinds
 from braidflow.core import world
-from braidflow.core.devices import CPU, device, resolve
+from braidflow.core.devices import CPU, TYPES, alternatives, device, resolve
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_TYPES = ("cpu", "cuda", "opencl", "meta")
 # By type of accelerator, what counts this machine's devices. The back ends lie above this layer, and fill it in.
 device_counters: dict[str, Callable[[], int]] = {}
 
@@ -39,8 +38,8 @@ class placement:
     _coordinates: dict[int, tuple[int, ...]]
 
     def __new__(cls, type: str, ranks: Any) -> Any:
-        if type not in _TYPES:
-            raise RuntimeError(f"placement: the type must be 'cuda', 'opencl', 'cpu' or 'meta', but got {type!r}")
+        if type not in TYPES:
+            raise RuntimeError(f"placement: the type must be {alternatives(TYPES)}, but got {type!r}")
         mesh = _checked_mesh(ranks)
         if mesh.max() >= world.size():
             raise ValueError(
@@ -58,7 +57,7 @@ class placement:
         return self._mesh
 
     def of_type(self, type: str) -> placement:
-        if type not in _TYPES:
+        if type not in TYPES:
             raise RuntimeError(f"a global tensor cannot go to {type}; use to_local() for this rank's piece")
         return self if type == self.type or world.is_imagined else _placement(type, self.shape, self.flat)
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from braidflow import cuda, opencl
+from braidflow.backends.drivers import BACKENDS
 from braidflow.lite.predictor import Predictor
 
 
@@ -30,7 +30,7 @@ class Prepared(base.BackendRep):
 
 def supports_device(device: str) -> bool:
     kind = device.lower().partition(":")[0]
-    return kind == "cpu" or (kind == "opencl" and opencl.is_available()) or (kind == "cuda" and cuda.is_available())
+    return kind == "cpu" or (kind in BACKENDS and BACKENDS[kind].is_available())
 
 
 def prepare(model: Any, device: str = "CPU", **settings: Any) -> Prepared:

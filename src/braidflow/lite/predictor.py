@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from braidflow._native import swap_own_threads
-from braidflow.backends.drivers import driver_of
+from braidflow.backends import drivers
 from braidflow.core import devices, dtypes
 from braidflow.core.devices import CPU
 from braidflow.core.settings import MOST_THREADS
@@ -36,14 +36,15 @@ def _checked_precision(precision: Any, place: devices.device) -> dtypes.dtype:
     if name not in ("float32", "float16"):
         raise ValueError(f"precision must be 'float32' or 'float16', but is {precision!r}")
     if name == "float16" and place is CPU:
-        raise ValueError("precision='float16' needs device='opencl' or 'cuda'; on the CPU, use 'float32' or int8")
+        accelerators = devices.alternatives(devices.ACCELERATORS)
+        raise ValueError(f"precision='float16' needs device={accelerators}; on the CPU, use 'float32' or int8")
     return dtypes.BY_NAME[name]
 
 
 def _tuned(function: Callable[..., T], *arguments: Any) -> T:
-    from braidflow import opencl
+    from braidflow.backends.gpu.tuning import tuning
 
-    with opencl.tuning():
+    with tuning():
         return function(*arguments)
 
 
@@ -65,7 +66,8 @@ class Predictor:
     ) -> None:
         self._device = devices.resolve(device)
         if self._device is not CPU and not self._device.is_accelerator:
-            raise ValueError(f"a predictor's device must be 'cpu', 'cuda' or 'opencl', but is {device!r}")
+            known = devices.alternatives(["cpu", *devices.ACCELERATORS])
+            raise ValueError(f"a predictor's device must be {known}, but is {device!r}")
         self._threads = _checked_threads(threads, get_num_threads())
         self._precision, self._tune = _checked_precision(precision, self._device), bool(tune)
         self._cpu_ops: set[str] = set()
@@ -75,8 +77,7 @@ class Predictor:
         # Only this needs the onnx package.
         from braidflow.onnx.reading import read_model
 
-        if self._device is not CPU:
-            driver_of(self._device)
+        drivers.require(self._device)
         graph = read_model(path)
         self._inputs, self._defaults, self._outputs = tuple(graph.inputs), tuple(graph.defaults), tuple(graph.outputs)
         is_narrow = self._precision is dtypes.float16

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from braidflow.backends.cuda import presence
+from braidflow.backends import drivers
 from braidflow.core import devices, dtypes, shapes, strides
 from braidflow.core.meta import Layout, contiguous_layout, result_type
 from braidflow.core.placement import check_dims
@@ -198,6 +198,5 @@ def get_default_device() -> Any:
 def set_default_device(device: Any) -> None:
     """Where this thread's factories put tensors when they are given no device."""
     place = devices.resolve(device)
-    if place.type == "cuda":
-        presence.context_of(place)
+    drivers.require(place)
     devices.defaults.stack[0] = place

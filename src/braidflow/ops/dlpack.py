@@ -10,6 +10,7 @@ import numpy as np
 
 from braidflow import _native
 from braidflow.backends.cuda import presence
+from braidflow.backends.drivers import BACKENDS
 from braidflow.core import devices, dtypes
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.ops.exchange import DLPACK_CUDA, as_tensor, can_share, frombuffer, share_array, tensor
@@ -27,7 +28,6 @@ _CODES = {
     )
     for dtype in dtypes.BY_NAME.values()
 }
-_CUDA, _OPENCL = DLPACK_CUDA[0], 4
 # Where a capsule's two numbers for the device lie, by the capsule's name.
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -43,7 +43,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 def __dlpack_device__(self: Tensor) -> tuple[int, int]:
     if self.is_meta:
         raise ValueError("DLPack has no meta device")
-    return _CPU if self.is_cpu else (_CUDA if self.is_cuda else _OPENCL, self.get_device())
+    return _CPU if self.is_cpu else (BACKENDS[self.device.type].dlpack_type, self.get_device())
 
 
 def _expose_on_gpu(name: str, tensor: Tensor) -> None:

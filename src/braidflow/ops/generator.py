@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from braidflow.backends.cuda import presence
+from braidflow.backends import drivers
 from braidflow.core import devices, dtypes, world
 from braidflow.ops.registration import export, public
 from braidflow.runtime import communicator
@@ -38,8 +38,7 @@ class Generator:
 
     def __init__(self, device: Any = "cpu") -> None:
         self.device = devices.resolve(device)
-        if self.device.type == "cuda":
-            presence.context_of(self.device)
+        drivers.require(self.device)
         self._state = (_FIRST_SEED, 0)
 
     def manual_seed(self, seed: int) -> Generator:

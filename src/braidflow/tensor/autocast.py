@@ -5,30 +5,31 @@ The casts are ordinary ops, so they are differentiated and traced. The function'
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from braidflow._native import Handle
 from braidflow.core import dtypes
+from braidflow.core.devices import ACCELERATORS
 from braidflow.tensor.state import state
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ELIGIBLE = frozenset([dtypes.float32, dtypes.bfloat16, dtypes.float16])
+_KINDS = ("cpu", *ACCELERATORS)
 
 
-class DeviceTypes(NamedTuple):
+class DeviceTypes(collections.namedtuple("DeviceTypes", _KINDS, defaults=[None] * len(_KINDS))):  # type: ignore[misc]
     """The type that each kind of device's tensors are cast to. None leaves them as they are."""
 
-    cpu: dtypes.dtype | None = None
-    opencl: dtypes.dtype | None = None
-    cuda: dtypes.dtype | None = None
+    __slots__ = ()
 
 
 def everywhere(dtype: dtypes.dtype) -> DeviceTypes:
-    return DeviceTypes(*[dtype] * len(DeviceTypes._fields))
+    return DeviceTypes(*[dtype] * len(_KINDS))
 
 
 def where_enabled(dtype: dtypes.dtype) -> DeviceTypes:

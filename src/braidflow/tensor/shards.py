@@ -8,19 +8,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from braidflow._native import Handle, new_tensor
-from braidflow.backends import cuda, opencl
 from braidflow.core import strides, world
 from braidflow.core.frames import Frame
 from braidflow.core.meta import Layout, TensorMeta, number_meta, preserved_layout
 from braidflow.core.op import REGISTRY, Op
-from braidflow.core.placement import Distribution, device_counters, placement
+from braidflow.core.placement import Distribution, placement
 from braidflow.core.sbp import broadcast
 from braidflow.runtime import communicator
 from braidflow.sharding import signatures, views
 from braidflow.sharding.bounds import local_layout
 from braidflow.tensor import execution, memory, pieces, transfers
-
-device_counters.update(cuda=lambda: cuda.device_count(), opencl=lambda: len(opencl.devices()))
 
 
 class Shards:

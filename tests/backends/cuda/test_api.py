@@ -40,9 +40,10 @@ def context(request):
         yield presence.context_of(0)
         return
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cuda, "contexts", {GPU: (made := stand_in(devices.resolve(GPU)))})
+        patch.setitem(cuda.contexts, GPU, made := stand_in(devices.resolve(GPU)))
         patch.setattr(presence, "gpu_count", lambda: 1)
-        patch.setattr(cuda, "device_count", lambda: 1)
+        patch.setattr(cuda.backend, "devices", lambda: range(1))
+        patch.setattr(cuda.backend, "describe", lambda hardware: "a stand-in")
         patch.setattr(flow.cuda.streams, "_default_streams", {})
         forget_plans()
         yield made

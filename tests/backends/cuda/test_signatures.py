@@ -81,7 +81,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(context, "runtime", Driverless(runtime))
     monkeypatch.setattr(threads, "device_waits", [])
     Driverless.reached.clear()
-    return context.Context(flow.device("cuda:0"))
+    return context.Context(flow.device("cuda:0"), 0)
 
 
 @without_driver

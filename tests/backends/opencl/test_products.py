@@ -10,7 +10,7 @@ import pytest
 
 import braidflow as flow
 from braidflow.backends.drivers import driver_of
-from braidflow.backends.opencl import tuning
+from braidflow.backends.gpu import tuning
 from braidflow.core.op import forget_plans
 from tests.support import run_program
 
@@ -99,7 +99,7 @@ def test_later_processes_use_the_winner_and_survive_its_damage(tmp_path):
         source = """
             from unittest import mock
             from braidflow.backends.gpu.products import contraction
-            from braidflow.backends.opencl import tuning
+            from braidflow.backends.gpu import tuning
             matrix = flow.ones(20, 20).to("opencl")
             with mock.patch.object(tuning, "seconds", wraps=tuning.seconds) as seconds:
                 with mock.patch.object(contraction, "_launch", wraps=contraction._launch) as launch:

@@ -56,8 +56,8 @@ class Context(Driver):
     is_gpu = records = True
     schedules, products = collections.ChainMap(libraries.SCHEDULES, GPU_SCHEDULES), libraries.PRODUCTS
 
-    def __init__(self, place: device) -> None:
-        self.index = place.index or 0
+    def __init__(self, place: device, hardware: int) -> None:
+        self.index = hardware
         self.activate()
         self.properties = properties = runtime.getDeviceProperties(self.index)
         nvrtc.check_capability(properties["major"], properties["minor"])

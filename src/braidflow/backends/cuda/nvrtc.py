@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 
 from braidflow.backends.cuda import load_cupy
+from braidflow.backends.cuda.dialect import DIALECT
 from braidflow.kernel import disk_cache
 from braidflow.kernel.targets.processor import Target
 
@@ -17,7 +18,7 @@ _TASKS_PER_PROCESSOR = 512
 def target_for(architecture: str, processors: int) -> Target:
     """`architecture` is a name such as "sm_90"."""
     tasks = processors * _TASKS_PER_PROCESSOR
-    return Target("cuda", architecture, "", 4, 0, _SHARED_BYTES, dialect="cuda", task_elements=1, wanted_tasks=tasks)
+    return Target("cuda", architecture, "", 4, 0, _SHARED_BYTES, dialect=DIALECT, task_elements=1, wanted_tasks=tasks)
 
 
 def check_capability(major: int, minor: int) -> None:

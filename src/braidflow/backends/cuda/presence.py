@@ -6,8 +6,43 @@ import ctypes
 import functools
 from typing import Any
 
-from braidflow.backends import cuda
+from braidflow.backends.drivers import Backend
 from braidflow.core import devices
+from braidflow.runtime.memory import human
+
+
+def load_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError(f"CUDA needs the cuda extra ({error}): pip install 'braidflow[cuda]'") from None
+    return cupy
+
+
+class Cuda(Backend):
+    title, caveat = "CUDA", "compiled, not yet run on a GPU"
+    dlpack_type, pins_memory = 2, True
+
+    def find(self) -> range:
+        runtime = load_cupy().cuda.runtime
+        try:
+            return range(runtime.getDeviceCount())
+        except runtime.CUDARuntimeError as error:
+            if "NoDevice" in str(error):
+                raise RuntimeError("CUDA's driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES") from None
+            raise RuntimeError(f"CUDA needs NVIDIA's driver, release 580 or later, and found none ({error})") from None
+
+    def describe(self, hardware: int) -> str:
+        found = load_cupy().cuda.runtime.getDeviceProperties(hardware)
+        sizes = f"{found['multiProcessorCount']} multiprocessors, {human(found['totalGlobalMem'])}"
+        return f"{found['name'].decode()} (sm_{found['major']}{found['minor']}), {sizes}"
+
+    def is_available(self) -> bool:
+        return bool(self.contexts) or gpu_count() > 0
+
+
+backend = Cuda("cuda")
+is_available = backend.is_available
 
 
 @functools.cache
@@ -15,13 +50,9 @@ def gpu_count() -> int:
     """A forked child inherits the answer, which it could not get from the driver."""
     try:
         ctypes.CDLL("libcuda.so.1")
-        return cuda.device_count()
+        return backend.device_count()
     except (OSError, RuntimeError):
         return 0
-
-
-def is_available() -> bool:
-    return bool(cuda.contexts) or gpu_count() > 0
 
 
 def place_of(device: Any = None) -> devices.device:
@@ -34,4 +65,4 @@ def place_of(device: Any = None) -> devices.device:
 
 def context_of(device: Any = None) -> Any:
     """It raises if that GPU is not there, and says what is missing."""
-    return cuda.driver(place_of(device))
+    return backend.driver(place_of(device))

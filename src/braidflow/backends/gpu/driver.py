@@ -121,6 +121,10 @@ class Driver(abc.ABC):
         """What queues again the launches and copies that `enqueue` makes now, which are not run."""
         raise NotImplementedError
 
+    def pinned_array(self, size: int) -> np.ndarray:
+        """Bytes of the host's that the device can copy while the program goes on."""
+        raise NotImplementedError
+
     def identity_of(self, buffer: Any) -> Hashable:
         """Equal for buffers that a recording cannot tell apart."""
         raise NotImplementedError

@@ -20,15 +20,15 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 from braidflow.backends import opencl
 from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.driver import Driver, Place, T
+from braidflow.backends.gpu.tuning import Tuner
 from braidflow.backends.gpu.waiting import await_in_naps
-from braidflow.backends.opencl.tuning import Tuner
 from braidflow.core import settings
 from braidflow.core.devices import device
 from braidflow.core.errors import OutOfMemoryError
 from braidflow.core.shapes import round_up
 from braidflow.kernel import disk_cache
 from braidflow.kernel.targets.c import ENTRY, SourceKernel
-from braidflow.kernel.targets.processor import Target
+from braidflow.kernel.targets.processor import Dialect, Target
 
 _GROUP_SIZE = 128
 # The caller stays at most two such runs of launches ahead of the device.
@@ -65,7 +65,7 @@ class Context(Driver):
             4 * (1 if self.is_gpu else hardware.preferred_vector_width_float),
             0,
             hardware.local_mem_size,
-            dialect="opencl",
+            dialect=Dialect(),
             has_float64=bool(hardware.double_fp_config),
             task_elements=1 if self.is_gpu else Target.task_elements,
             wanted_tasks=hardware.max_compute_units * (256 if self.is_gpu else 8),
@@ -113,7 +113,7 @@ class Context(Driver):
         self.pool.free_held()
 
     def tuned(self, problem: str, candidates: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
-        return self._tuner.choose(problem, candidates, trial)
+        return self._tuner.choose(problem, candidates, trial, bool(settings.OPENCL_TUNE.get()))
 
     def allocated(self) -> int:
         return self.pool.active_bytes

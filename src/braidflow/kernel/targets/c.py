@@ -15,7 +15,6 @@ import numpy as np
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel.ir import Function, Instruction
-from braidflow.kernel.targets.dialects import DIALECTS
 from braidflow.kernel.targets.processor import Target
 from braidflow.kernel.values import Node
 
@@ -50,7 +49,8 @@ class _Writer:
     """Each `_opcode` method writes an instruction and returns the text that stands for its result."""
 
     def __init__(self, function: Function, target: Target) -> None:
-        self.target, self.dialect = target, DIALECTS[target.dialect or ""]
+        assert target.dialect is not None
+        self.target, self.dialect = target, target.dialect
         self.lines: list[str] = []
         self.declarations: list[str] = []
         self.names: dict[int, str] = {}
@@ -326,7 +326,7 @@ class SourceKernel:
         entry = dialect.sized_entry.format(self.group_size) if self.group_size else dialect.entry
         self.text = "\n".join(
             [
-                "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * (target.has_float64 and target.dialect == "opencl"),
+                dialect.float64_prelude * target.has_float64,
                 dialect.prelude + _PRELUDE,
                 f"typedef struct {{ long tasks, scratch, words[{len(self.given) or 1}]; }} Given;",
                 f"{entry} {ENTRY}({', '.join(arguments)}) {{",

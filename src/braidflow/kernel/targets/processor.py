@@ -8,9 +8,25 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from braidflow.core import settings
 from braidflow.core.dtypes import dtype
+
+
+class Dialect(NamedTuple):
+    """A device's C; by default OpenCL's, whose words kernels are written in."""
+
+    prelude: str = "#pragma OPENCL FP_CONTRACT OFF\n"
+    # What precedes a kernel's name, without and with a fixed size of work-group.
+    entry: str = "__kernel void"
+    sized_entry: str = "__kernel __attribute__((reqd_work_group_size({}, 1, 1))) void"
+    # What declares an array that a work-group shares.
+    shared: str = "__local"
+    # The name of a signed byte.
+    byte: str = "char"
+    # What comes first on a device that has float64.
+    float64_prelude: str = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +44,7 @@ class Target:
     # The instruction for `math.quad_dot`, if there is one.
     quad_instruction: str | None = None
     # Kernels are compiled by LLVM, or written in this dialect of C for a device's driver.
-    dialect: str | None = None
+    dialect: Dialect | None = None
     has_float64: bool = True
     # Elements in a task: enough to hide claiming it, few enough that a descheduled thread holds up little.
     task_elements: int = 1 << 14

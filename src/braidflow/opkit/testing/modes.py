@@ -1,4 +1,4 @@
-"""The places where a kernel can run. A back end adds a row to `MODES`."""
+"""The places where a kernel can run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from braidflow.backends.drivers import driver_of
+from braidflow.backends.drivers import BACKENDS, driver_of
 from braidflow.core import devices
 from braidflow.kernel.blocks import Hardware
 from braidflow.kernel.blocks.program import definition_line
@@ -58,6 +58,7 @@ def _on_device(name: str, case: Case, hardware: Hardware) -> Run:
 MODES = {
     "cpu": Mode("this processor", lambda case, hardware: Run(native.run(case))),
     "sim": Mode("the simulator, which watches every access", _simulated, takes_hardware=True),
-    "opencl": Mode("the first OpenCL device", functools.partial(_on_device, "opencl")),
-    "cuda": Mode("the first NVIDIA GPU", functools.partial(_on_device, "cuda")),
+} | {
+    name: Mode(f"the first {backend.title} device", functools.partial(_on_device, name))
+    for name, backend in BACKENDS.items()
 }

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic
 
-from braidflow.backends.cuda import presence
 from braidflow.ops.generator import Generator
+from braidflow.tensor import pinning
 from braidflow.utils.data.collate import default_collate, default_convert, pin_batch
 from braidflow.utils.data.dataset import IterableDataset, Sample
 from braidflow.utils.data.fetching import Source
@@ -161,7 +161,7 @@ class _Epoch:
             except StopIteration:
                 self._next_batch = None
             else:
-                return pin_batch(batch) if self._loader.pin_memory and presence.is_available() else batch
+                return pin_batch(batch) if self._loader.pin_memory and pinning.backend() else batch
         raise StopIteration
 
     def __len__(self) -> int:

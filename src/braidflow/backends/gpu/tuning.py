@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from braidflow.core import settings
+from braidflow.backends.gpu.products.epilogue import PRODUCTS
 from braidflow.core.errors import OutOfMemoryError
+from braidflow.core.op import REGISTRY
 from braidflow.kernel import disk_cache
 
 T = TypeVar("T")
@@ -22,6 +23,10 @@ _enabled = contextvars.ContextVar("tuning", default=False)
 
 @contextlib.contextmanager
 def tuning() -> Iterator[None]:
+    """Products are planned afresh, and inside it this thread tunes those whose driver has a `Tuner`."""
+    for name in PRODUCTS:
+        REGISTRY[name].plans.clear()
+        REGISTRY[name].plans_into.clear()
     token = _enabled.set(True)
     try:
         yield
@@ -50,10 +55,13 @@ class Tuner:
         # Two threads' trials would slow each other.
         self._timing = threading.Lock()
 
-    def choose(self, problem: str, candidates: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
+    def choose(
+        self, problem: str, candidates: Sequence[T], trial: Callable[[T], Callable[[], Any]], always: bool = False
+    ) -> T:
+        """With `always`, it tunes outside `tuning` too."""
         key = "tuned_" + hashlib.sha256(repr((problem, self._identity)).encode()).hexdigest()[:40]
         named = {repr(each).encode(): each for each in candidates}
-        if self._winner(key) not in named and (_enabled.get() or settings.OPENCL_TUNE.get()):
+        if self._winner(key) not in named and (always or _enabled.get()):
             with self._timing:
                 if self._winner(key) not in named:
                     self._tune(key, named, trial)

@@ -1,24 +1,8 @@
-"""What OpenCL C and CUDA C do not share. Kernels are written in OpenCL's words, which CUDA's prelude defines."""
+"""CUDA C. Kernels are written in OpenCL's words, which this prelude defines."""
 
-from __future__ import annotations
+from braidflow.kernel.targets.processor import Dialect
 
-from typing import NamedTuple
-
-
-class Dialect(NamedTuple):
-    prelude: str
-    # What precedes a kernel's name, without and with a fixed size of work-group.
-    entry: str
-    sized_entry: str
-    # What declares an array that a work-group shares.
-    shared: str
-    # The name of a signed byte.
-    byte: str
-
-
-_OPENCL = "#pragma OPENCL FP_CONTRACT OFF\n"
-
-_CUDA = """\
+_PRELUDE = """\
 typedef signed char schar;
 typedef unsigned char uchar;
 typedef unsigned short ushort, half;
@@ -59,16 +43,12 @@ static inline void vstore_half_rte(float value, int, half* place) {
     for name in "schar uchar short ushort int uint long ulong float double".split()
 )
 
-DIALECTS = {
-    "opencl": Dialect(
-        _OPENCL, "__kernel void", "__kernel __attribute__((reqd_work_group_size({}, 1, 1))) void", "__local", "char"
-    ),
-    # A launch of 128 threads must fit whatever registers a kernel would like.
-    "cuda": Dialect(
-        _CUDA,
-        'extern "C" __global__ void __launch_bounds__(128)',
-        'extern "C" __global__ void __launch_bounds__({})',
-        "__shared__",
-        "schar",
-    ),
-}
+# A launch of 128 threads must fit whatever registers a kernel would like.
+DIALECT = Dialect(
+    prelude=_PRELUDE,
+    entry='extern "C" __global__ void __launch_bounds__(128)',
+    sized_entry='extern "C" __global__ void __launch_bounds__({})',
+    shared="__shared__",
+    byte="schar",
+    float64_prelude="",
+)
