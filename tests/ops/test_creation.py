@@ -77,3 +77,29 @@ def test_the_default_device_belongs_to_a_block_and_a_thread():
         assert flow.ones(1).device == flow.get_default_device() == flow.device("meta")
     finally:
         flow.set_default_device(None)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "float64"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m, out: m.zeros(2, out=out),
+        lambda m, out: m.eye(2, out=out),
+        lambda m, out: m.full((2,), 2.1, out=out),
+        lambda m, out: m.linspace(0, 1.1, 2, out=out),
+        lambda m, out: m.arange(0.0, 3.0, out=out),
+        lambda m, out: m.randint(300, 301, (2,), out=out),
+    ],
+)
+def test_factories_compute_in_their_destinations_type(make, dtype):
+    assert_same_outcome(lambda m: make(m, m.empty(0, dtype=getattr(m, dtype))))
+
+
+def test_a_normal_around_a_tensor_takes_a_destination():
+    assert_same_outcome(lambda m: m.normal(m.ones(2), 0.0, out=m.empty(2)))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("bounds", [(0, 2, 0.5), (0, 4, 1.5), (0.5, 3, 1), (0, 2.5, 1)])
+def test_integer_ranges_between_fractions(bounds, dtype):
+    assert_same_outcome(lambda m: m.arange(*bounds, dtype=getattr(m, dtype)))

@@ -66,6 +66,9 @@ def arange(
     element = natural if dtype is None else dtypes.checked(dtype)
     if element is dtypes.bool:
         raise NotImplementedError("arange is not implemented for bool; choose a numeric dtype")
+    if element is dtypes.int64 and all(map(math.isfinite, bounds)):
+        # PyTorch counts the elements after dropping the fractions, for this type alone.
+        start, end, step = map(int, bounds)
     if not all(map(math.isfinite, bounds)) or step == 0 or (end - start) * step < 0:
         raise RuntimeError(f"arange: cannot go from {start} to {end} in steps of {step}; check the step's sign")
     count = math.ceil(min((end - start) / step, 2.0**63)) if natural.is_floating_point else -((start - end) // step)

@@ -66,8 +66,9 @@ def public(
     """`out` and `inplace` derive those forms by computing the result and copying it. `out` may list checks."""
 
     def register(function: F) -> F:
-        placed = _with_placement(function) if "device" in (function.__kwdefaults__ or ()) else function
-        exported = with_out(placed, () if isinstance(out, bool) else out) if out else placed
+        is_factory = "device" in (function.__kwdefaults__ or ())
+        placed = _with_placement(function) if is_factory else function
+        exported = with_out(placed, () if isinstance(out, bool) else out, is_factory) if out else placed
         for name in (function.__name__, *aliases):
             export(name, exported)
             if method:
@@ -139,11 +140,23 @@ def apart(name: str, out: Tensor, result: Tensor, arguments: Sequence[Any]) -> N
             raise RuntimeError(f"{name}: unsupported operation: out shares memory with an input; clone() the input")
 
 
-def with_out(function: Callable[..., Any], checks: Sequence[OutCheck] = ()) -> Callable[..., Any]:
+def _leaves_type_to(out: Tensor, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
+    """Whether a factory computes in its destination's type. Not all can in a complex one."""
+    has_own = keywords.get("dtype") is not None or any(
+        isinstance(each, Tensor) for each in (*arguments, *keywords.values())
+    )
+    return not has_own and not out.is_complex()
+
+
+def with_out(
+    function: Callable[..., Any], checks: Sequence[OutCheck] = (), is_factory: bool = False
+) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
         if out is None:
             return function(*arguments, **keywords)
+        if is_factory and _leaves_type_to(out, arguments, keywords):
+            keywords["dtype"] = out.dtype
         # A destination fixes the type, so this form and the in-place one are left alone by autocast.
         result = call_in(None, function, *arguments, **keywords)
         pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
