@@ -36,3 +36,11 @@ def test_verdicts_match_pytorch(make, options):
 def test_the_message_locates_the_difference():
     with pytest.raises(AssertionError, match=r"(?s)1 of 2 elements.*2\.0 at \(1,\).*\['w'\]"):
         flow.testing.assert_close({"w": flow.tensor([1.0, 3.0])}, {"w": flow.ones(2)})
+
+
+@pytest.mark.parametrize("check_layout", [True, False])
+@pytest.mark.parametrize("other", [lambda x: x, lambda x: x.to_sparse(), lambda x: (x * 2).to_sparse()])
+def test_sparse_tensors_are_compared_by_value(other, check_layout):
+    assert_same_outcome(
+        lambda m: m.testing.assert_close(m.ones(2).to_sparse(), other(m.ones(2)), check_layout=check_layout)
+    )

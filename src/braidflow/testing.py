@@ -102,7 +102,8 @@ def assert_close(
             "shapes": (True, one.shape, other.shape),
             "devices": (check_device, one.device, other.device),
             "dtypes": (check_dtype, one.dtype, other.dtype),
-            "strides": (check_stride, one.stride(), other.stride()),
+            "layouts": (check_layout, one.layout, other.layout),
+            "strides": (check_stride and not (one.is_sparse or other.is_sparse), one.stride(), other.stride()),
         }
         for name, (wanted, own, others) in checked.items():
             if wanted and own != others:
@@ -112,7 +113,7 @@ def assert_close(
         relative, absolute = map(max, *(_TOLERANCES.get(each.dtype, (0.0, 0.0)) for each in (one, other)))
         if rtol is not None and atol is not None:
             relative, absolute = rtol, atol
-        return _value_difference(one, other, relative, absolute, equal_nan)
+        return _value_difference(one.to_dense(), other.to_dense(), relative, absolute, equal_nan)
 
     for first, second, path in _pairs(actual, expected, ""):
         if message := difference(first, second):

@@ -101,3 +101,10 @@ def test_skip_init_draws_no_random_numbers():
     flow.manual_seed(0)
     assert after.tolist() == flow.rand(2).tolist()
     assert layer.weight.is_cpu and layer.weight.shape == (3, 2)
+
+
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])
+def test_a_layer_whose_norm_was_removed_is_called_without_hooks(name):
+    layer = getattr(flow.nn.utils, name)(flow.nn.Linear(2, 2))
+    assert layer._hook_options
+    assert not getattr(flow.nn.utils, f"remove_{name}")(layer)._hook_options

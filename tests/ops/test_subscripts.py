@@ -150,3 +150,8 @@ def test_membership():
     assert (4 in tensor, 4.5 in tensor, flow.tensor(5) in tensor) == (True, False, True)
     with pytest.raises(RuntimeError, match="Tensor or a number"):
         assert "4" in tensor
+
+
+@pytest.mark.parametrize("sizes", [np.array([1, 3]), flow.tensor([1, 3])])
+def test_an_array_of_sizes_splits_like_a_list(sizes):
+    assert [each.tolist() for each in flow.arange(4).split(sizes)] == [[0], [1, 2, 3]]

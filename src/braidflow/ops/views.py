@@ -310,7 +310,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     dim = _dim_of("split", tensor, dim)
     size, sizes = tensor.shape[dim], shapes.integers(split_size_or_sections)
-    if not isinstance(split_size_or_sections, Sequence) and sizes[0] > 0:
+    if not isinstance(split_size_or_sections, Sequence) and len(sizes) == 1 and sizes[0] > 0:
         sizes = tuple(min(sizes[0], size - start) for start in range(0, size or 1, sizes[0]))
     if sum(sizes) != size or min(sizes, default=0) < 0:
         raise RuntimeError(f"split: sizes {list(sizes)} must be >= 0 and sum to {size}, the size of dimension {dim}")

@@ -35,6 +35,8 @@ def checked_weight(module: Any, kind: type, name: str) -> Tensor:
 def taken_hook(module: Any, kind: type, name: str) -> Any:
     if not (keys := hooks_on(module, kind, name)):
         raise ValueError(f"{kind.__name__} of {name!r} not found in {type(module).__name__}")
+    # A module with any entry here takes the slower call, through its hooks.
+    module._hook_options.pop(keys[0], None)
     return module._forward_pre_hooks.pop(keys[0])
 
 
