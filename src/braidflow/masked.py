@@ -51,7 +51,7 @@ def prod(input: Tensor, dim: Dims = None, *, keepdim: bool = False, dtype: Type 
 
 
 def mean(input: Tensor, dim: Dims = None, *, keepdim: bool = False, dtype: Type = None, mask: Mask = None) -> Tensor:
-    if not (dtype or input.dtype).is_floating_point:
+    if not (dtype or input.dtype).is_differentiable:
         raise ValueError(f"masked.mean: needs a floating point dtype, but got {dtype or input.dtype}")
     return sum(input, dim, keepdim=keepdim, dtype=dtype, mask=mask) / _count(input, dim, keepdim, mask)
 
@@ -89,7 +89,7 @@ def softmin(input: Tensor, dim: int, *, dtype: Type = None, mask: Mask = None) -
 
 
 def median(input: Tensor, dim: int = -1, *, keepdim: bool = False, dtype: Type = None, mask: Mask = None) -> Tensor:
-    if input.is_floating_point():
+    if input.dtype.is_differentiable:
         return _filled(input, mask, math.nan).nanmedian(dim, keepdim).values
     result = median(input.float(), dim, keepdim=keepdim, mask=mask)
     if result.isnan().any():
@@ -131,9 +131,9 @@ def var(
         raise AssertionError("masked.var: give only one of unbiased and correction")
     lost = float(unbiased is None or unbiased) if correction is None else correction
     values = input.to(dtype or input.dtype)
-    values = values if values.is_floating_point() else values.float()
+    values = values if values.dtype.is_differentiable else values.float()
     centred = values - mean(values, dim, keepdim=True, mask=mask)
-    total = sum(centred * centred, dim, keepdim=keepdim, mask=mask)
+    total = sum(centred * centred.conj(), dim, keepdim=keepdim, mask=mask)
     return (total / (_count(input, dim, keepdim, mask) - lost).clamp(min=0)).to(dtype or values.dtype)
 
 

@@ -66,6 +66,11 @@ CASES = {name: lambda m, x, y, name=name: getattr(x, name)() for name in UNARY.s
     "index": lambda m, x, y: x[m.tensor([1, 0, 1])] + y[y.real > 0].sum(),
     "pad": lambda m, x, y: m.nn.functional.pad(x, (1, 2), value=2.0) + m.nn.functional.pad(y, (2, 1), "reflect"),
     "in_place": changed,
+    "cov": lambda m, x, y: x.cov() + y.cov(fweights=m.tensor([1, 2, 3])),
+    "corrcoef": lambda m, x, y: x.corrcoef()[0, 1],
+    "gradient": lambda m, x, y: m.gradient(x, dim=1)[0],
+    "addr": lambda m, x, y: x.addr(y[:, 0], y[0], beta=0.5, alpha=1.5),
+    "masked_var": lambda m, x, y: m.masked.var(x, 1, mask=m.tensor([[True, True, False], [True, True, True]])),
     "conversions": lambda m, x, y: x.real.to(m.cdouble) + m.full((3,), 1j) + m.ones_like(y),
 }
 
@@ -214,3 +219,26 @@ def test_gradcheck_sees_both_parts():
     z = flow.tensor(arrays((2,))[0], requires_grad=True)
     assert flow.autograd.gradcheck(lambda z: z * z.conj().exp(), z)
     assert not flow.autograd.gradcheck(lambda z: flow.complex(z.real, z.imag.detach()), z, raise_exception=False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.tensor([complex(np.inf, -np.inf), complex(np.nan, 1)]).nan_to_num(),
+        lambda m, x: x.scatter_reduce(1, m.zeros(2, 3, dtype=m.int64), x, "mean"),
+        lambda m, x: m.tensor(m.nn.Embedding(2, 3, _weight=x).weight.requires_grad),
+    ],
+)
+def test_complex_numbers_are_not_taken_for_integers(function):
+    ours, wanted = (values(function(m, m.tensor(*arrays((2, 3))))) for m in (flow, torch))
+    np.testing.assert_allclose(ours, wanted, strict=True)
+
+
+@pytest.mark.parametrize("conversion", ["float", "double", "half", "bfloat16"])
+def test_a_modules_change_of_precision_keeps_imaginary_parts(conversion):
+    layer = flow.nn.Linear(1, 1)
+    layer.register_buffer("rotation", flow.tensor([1 + 2j]))
+    layer.gain = flow.nn.Parameter(flow.tensor([3j]))
+    getattr(layer, conversion)()
+    assert layer.weight.dtype is getattr(flow, conversion)
+    assert (layer.rotation.item(), layer.gain.item()) == (1 + 2j, 3j)

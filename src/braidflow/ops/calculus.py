@@ -85,5 +85,5 @@ def gradient(
         raise RuntimeError(
             f"gradient: expected a spacing for each of distinct dimensions, but got {len(spacings)} for {dims}"
         )
-    values = input if input.is_floating_point() else input.to(dtypes.get_default_dtype())
+    values = input if input.dtype.is_differentiable else input.to(dtypes.get_default_dtype())
     return tuple(_derivative(values, step, each, edge_order) for step, each in zip(spacings, dims))

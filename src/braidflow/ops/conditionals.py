@@ -233,7 +233,7 @@ NAN_TO_NUM = elementwise(
 
 
 def _replacements(input: Tensor, *given: float | None) -> tuple[Any, ...]:
-    dtype = require_tensor("nan_to_num", input).dtype
+    dtype = require_tensor("nan_to_num", input).dtype.to_real()
     largest = float(dtypes.float_limits(dtype).max) if dtype.is_floating_point else 0.0
     return input, *(default if own is None else own for own, default in zip(given, (0.0, largest, -largest)))
 

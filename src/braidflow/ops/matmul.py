@@ -280,6 +280,6 @@ def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: f
     common = dtypes.promote_types(input.dtype, product.dtype)
     if common is dtypes.bool:
         return (input.expand(product.shape) & bool(beta)) | (product & bool(alpha))
-    if not common.is_floating_point and float in (type(beta), type(alpha)):
+    if not common.is_differentiable and float in (type(beta), type(alpha)):
         raise RuntimeError(f"addr: for {common}, beta and alpha must be integers, but got {beta} and {alpha}")
     return _blend("addr", input.to(common), product.to(common), beta, alpha)

@@ -315,8 +315,8 @@ def reduced(
         return written(input, values, [index], addressing, action)
     total = written(input, values, [index], addressing, "sum")
     # Ones that depend on the total, so that a bad index is one error and not two.
-    counts = total.detach().long().clamp(1, 1)
+    counts = total.detach().real.long().clamp(1, 1)
     if not include_self:
         written(counts, 0, [index], addressing, in_place=True)
     written(counts, 1, [index], addressing, "sum", in_place=True)
-    return total / counts if total.is_floating_point() else (total // counts).to(total.dtype)
+    return total / counts if total.dtype.is_differentiable else (total // counts).to(total.dtype)

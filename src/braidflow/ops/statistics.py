@@ -11,6 +11,7 @@ from braidflow.backends.drivers import widest_float
 from braidflow.core import dtypes
 from braidflow.ops import return_types
 from braidflow.ops.checks import checked, within
+from braidflow.ops.complex_parts import owned, packed, pairs_of
 from braidflow.ops.counting import searchsorted
 from braidflow.ops.ranges import linspace
 from braidflow.ops.reductions import require_floating
@@ -33,25 +34,25 @@ def cov(
     if input.ndim > 2 or input.dtype is dtypes.bool:
         raise RuntimeError(f"cov: expected numbers in at most two dimensions, but got {input._layout.meta}")
     rows = input if input.ndim == 2 else input.reshape(1, input.numel())
-    rows = rows if rows.is_floating_point() else rows.to(dtypes.get_default_dtype())
+    rows = rows if rows.dtype.is_differentiable else rows.to(dtypes.get_default_dtype())
     count = rows.shape[1]
     if fweights is None and aweights is None:
         centred = rows - rows.mean(1, True)
-        return (centred @ centred.t() / max(count - correction, 0)).squeeze()
+        return (centred @ centred.mH / max(count - correction, 0)).squeeze()
     # The degrees of freedom are a difference of sums, which may nearly cancel.
-    element, rows = rows.dtype, rows.to(widest_float(rows.device))
-    weights = rows.new_ones(count)
+    element, wide = rows.dtype, widest_float(rows.device)
+    rows, weights = rows.to(dtypes.promote_types(element, wide)), rows.new_ones(count, dtype=wide)
     if fweights is not None:
         weights = weights * _weights("fweights", fweights, count, False)
     if aweights is not None:
-        aweights = _weights("aweights", aweights, count, True).to(rows.dtype)
+        aweights = _weights("aweights", aweights, count, True).to(wide)
         weights = weights * aweights
     total = weights.sum()
     if count:
         total = checked(total, total != 0, "cov: the weights sum to zero, and cannot be normalized")
     centred = rows - (rows * weights).sum(1, True) / total
     freedom = total - correction * (1 if aweights is None or not correction else (weights * aweights).sum() / total)
-    return (centred @ (centred * weights).t() / freedom.clamp(min=0)).squeeze().to(element)
+    return (centred @ (centred * weights).mH / freedom.clamp(min=0)).squeeze().to(element)
 
 
 @public
@@ -59,8 +60,9 @@ def corrcoef(input: Tensor) -> Tensor:
     covariance = cov(input)
     if not covariance.ndim:
         return covariance / covariance
-    deviations = covariance.diagonal().sqrt()
-    return (covariance / deviations.unsqueeze(1) / deviations).clamp(-1, 1)
+    deviations = covariance.diagonal().real.sqrt()
+    ratios = covariance / deviations.unsqueeze(1) / deviations
+    return owned(packed(pairs_of(ratios).clamp(-1, 1))) if ratios.is_complex() else ratios.clamp(-1, 1)
 
 
 def _edges(values: Tensor, bins: Tensor | int, limits: Sequence[float] | None) -> Tensor:

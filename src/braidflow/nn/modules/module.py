@@ -45,6 +45,11 @@ def register_module_module_registration_hook(hook: Hook) -> RemovableHandle:
     return register(REGISTRATION_HOOKS["_modules"], hook)
 
 
+def _real_as(dtype: dtypes.dtype, tensor: Tensor) -> Tensor:
+    """Unlike `Module.to`, it leaves complex tensors their imaginary parts."""
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
 class Module(ModuleState, CallHooks):
     """Subclass it, assign parameters and other modules to attributes in `__init__`, and define `forward`."""
 
@@ -178,16 +183,16 @@ class Module(ModuleState, CallHooks):
         return self.to(presence.context_of(device).device)
 
     def float(self: Self) -> Self:
-        return self.to(dtypes.float32)
+        return self._apply(functools.partial(_real_as, dtypes.float32))
 
     def double(self: Self) -> Self:
-        return self.to(dtypes.float64)
+        return self._apply(functools.partial(_real_as, dtypes.float64))
 
     def half(self: Self) -> Self:
-        return self.to(dtypes.float16)
+        return self._apply(functools.partial(_real_as, dtypes.float16))
 
     def bfloat16(self: Self) -> Self:
-        return self.to(dtypes.bfloat16)
+        return self._apply(functools.partial(_real_as, dtypes.bfloat16))
 
     def type(self: Self, dst_type: Any) -> Self:
         """Converts every tensor, integer ones too."""

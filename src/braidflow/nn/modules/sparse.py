@@ -34,7 +34,7 @@ class _Table(Module):
         elif weight.shape != shape:
             raise AssertionError(f"{name}: expected a weight of shape {list(shape)}, not {list(weight.shape)}")
         else:
-            self.weight = Parameter(weight, requires_grad=weight.is_floating_point())
+            self.weight = Parameter(weight, requires_grad=weight.dtype.is_differentiable)
 
     @classmethod
     def _from_table(cls, embeddings: Tensor, freeze: bool, **options: Any) -> Any:
