@@ -67,6 +67,8 @@ def arange(
     if element is dtypes.bool:
         raise NotImplementedError("arange is not implemented for bool; choose a numeric dtype")
     if element is dtypes.int64 and all(map(math.isfinite, bounds)):
+        if 0 < abs(step) < 1:
+            raise ValueError(f"arange: a step of {step} is zero in {element}; choose a floating-point dtype")
         # PyTorch counts the elements after dropping the fractions, for this type alone.
         start, end, step = map(int, bounds)
     if not all(map(math.isfinite, bounds)) or step == 0 or (end - start) * step < 0:
