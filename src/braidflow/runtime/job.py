@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 import threading
@@ -125,6 +126,10 @@ def join() -> None:
     api = mpi.load()
     _owner = os.getpid()
     hydra.post_witness()
+    # Under `python -u`, `print` writes each of its pieces alone, and another rank's would come between them.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.write_through:
+            stream.reconfigure(line_buffering=True, write_through=False)
     # Python joins other threads before it runs `atexit`, and they may be waiting for other ranks.
     threading._register_atexit(_end_if_raised)  # type: ignore[attr-defined]
     threading.Thread(target=_serve, args=(api,), name=_THREAD_NAME, daemon=True).start()
