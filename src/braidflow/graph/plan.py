@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from braidflow._native import Kind
 from braidflow.backends.common.program import device_of, native_input
-from braidflow.graph.ir import Computation, Value
+from braidflow.core.errors import OutOfMemoryError
+from braidflow.graph.ir import WINDOW, Computation, Value
 from braidflow.graph.linking import link
 from braidflow.graph.lowering import Task, lower
 from braidflow.graph.placement import Buffer, Place
 from braidflow.ops.copying import COPY
-from braidflow.runtime import debugging, faults, host
+from braidflow.runtime import debugging, faults, host, memory, sites
 from braidflow.tensor import Tensor
 from braidflow.tensor.execution import execute
 
@@ -35,6 +36,22 @@ class Stage(NamedTuple):
 
 def _buffers(tasks: Sequence[Task]) -> dict[Buffer, None]:
     return {each.buffer: None for task in tasks for each in task.operands if type(each) is Place}
+
+
+def _largest_values(computation: Computation, count: int = 3) -> str:
+    """A call allocates for all its ops at once, so the traceback cannot tell which of them wants the memory."""
+    rows = {
+        (value.meta.numel * value.meta.dtype.itemsize, value.meta, node.name, node.backward, node.site): None
+        for node in computation.nodes
+        if node.op is not WINDOW
+        for value in node.outputs
+    }
+    return "".join(
+        f"\n{memory.human(size):>12}  {meta}, made by {name}"
+        + " in the backward pass" * backward
+        + (f" at {sites.resolve(site)}" if site[0] >= 0 else "")
+        for size, meta, name, backward, site in sorted(rows, key=lambda row: -row[0])[:count]
+    )
 
 
 class Plan:
@@ -125,11 +142,14 @@ class Plan:
         keys = [each.buffer if type(each) is Place else each for each in task.operands[: len(node.inputs)]]
         variable = {at: self._slots[key] for at, key in enumerate(keys) if type(key) in (Buffer, Value)}
         layouts = [place.layout for place in task.written]
+        # Ranks that disagree are best shown the line of the graph's call.
+        call = sites.caller_at((-1, 0) if node.op.communication else node.site)
 
         def run(taken: tuple[Any, ...]) -> Any:
             given = dict(zip(variable, taken))
             try:
-                results = execute(node.op, tuple([given.get(at, key) for at, key in enumerate(keys)]), node.attributes)
+                inputs = tuple([given.get(at, key) for at, key in enumerate(keys)])
+                results = call(execute, node.op, inputs, node.attributes)
             except Exception as error:
                 faults.located(error, node.site)
                 raise
@@ -147,20 +167,24 @@ class Plan:
         if debugging.watched != self._watched:
             return self._for_watch().run(inputs)
         first, *later = self._stages
-        made = first.run(given := inputs + self._constants)
-        if made is None:
-            return None
-        table: list[Any] = [*given, made] if first.made == 1 else [*given, *made]
-        queued = []
-        for run, takes, count, communicates, frees, _ in later:
-            made = run(tuple([table[slot] for slot in takes]))
-            table += (made,) if count == 1 else made
-            for slot in frees:
-                table[slot] = None
-            if communicates:
-                queued.append(host.mark())
-                if len(queued) > _COLLECTIVES_AHEAD:
-                    queued.pop(0).wait(False)
+        try:
+            made = first.run(given := inputs + self._constants)
+            if made is None:
+                return None
+            table: list[Any] = [*given, made] if first.made == 1 else [*given, *made]
+            queued = []
+            for run, takes, count, communicates, frees, _ in later:
+                made = run(tuple([table[slot] for slot in takes]))
+                table += (made,) if count == 1 else made
+                for slot in frees:
+                    table[slot] = None
+                if communicates:
+                    queued.append(host.mark())
+                    if len(queued) > _COLLECTIVES_AHEAD:
+                        queued.pop(0).wait(False)
+        except OutOfMemoryError as error:
+            error.args = (f"{error} The largest values of {self.name} are:{_largest_values(self.computation)}",)
+            raise
         return [table[slot] for slot in self._outputs]
 
     def _for_watch(self) -> Plan:

@@ -54,9 +54,11 @@ def last_stop() -> Stop | None:
 def raise_paused(purpose: str | None) -> NoReturn:
     restarts = " and ".join(call for gate, call in RESTARTS.items() if _native.is_closed(gate))
     state = last_stop() or "this thread has paused the VM"
+    is_fused = isinstance(state, Stop) and state.cause != BREAKPOINT and "+" in state.op
+    advice = " To learn which of these fused ops it was, and its line, set BRAIDFLOW_SKIP_PASSES=fusion." * is_fused
     raise RuntimeError(
         f"{state if purpose is None else f'{purpose}, but {state}'}. Call {restarts} to go on, or flow.odb.step() to "
-        "run one instruction; flow.odb.pending() lists them."
+        f"run one instruction; flow.odb.pending() lists them.{advice}"
     )
 
 

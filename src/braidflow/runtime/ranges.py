@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from braidflow import _native
 from braidflow.runtime import sites
@@ -47,8 +52,10 @@ class Range(NamedTuple):
         return (self.end_nanoseconds - self.start_nanoseconds) / 1e9
 
 
-# While the profiler is on, each accelerator in use has an entry here, which yields its ranges at the end.
+# While the profiler is on, each accelerator in use, and NumPy, has an entry here, which yields its ranges at the end.
 timelines: dict[Any, Any] | None = None
+# For ops that bypass the VM, whose own sequence numbers are positive.
+sequences = itertools.count(-1, -1)
 
 
 def range_push(name: str) -> None:
@@ -58,6 +65,26 @@ def range_push(name: str) -> None:
 def range_pop() -> None:
     if not _native.range_pop():
         raise RuntimeError("range_pop: this thread has no open range; call range_push first")
+
+
+def run_here(name: str, function: Callable[..., Any], arrays: Sequence[Any], attributes: Sequence[Any]) -> Any:
+    """Calls an op's function of arrays, as a range that the profiler counts like a kernel's."""
+    if (recorded := timelines) is None:
+        _native.range_push(name)
+        try:
+            return function(*arrays, *attributes)
+        finally:
+            _native.range_pop()
+    start = time.monotonic_ns()
+    results = function(*arrays, *attributes)
+    times, thread = (start, time.monotonic_ns()), (threading.current_thread().name, threading.get_native_id())
+    inputs = [each for each in arrays if isinstance(each, np.ndarray)]
+    outputs = [np.asarray(each) for each in (results if isinstance(results, tuple) else [results])]
+    shapes = [each.shape for each in inputs], [each.shape for each in outputs]
+    size = sum(each.nbytes for each in inputs + outputs)
+    run = Range(name, *thread, *times, Kind.RUN, next(sequences), sites.call_site(), *shapes, 0, size)
+    recorded.setdefault("numpy", []).append(run)
+    return results
 
 
 @contextlib.contextmanager

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import functools
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from braidflow import _native
 
@@ -27,6 +30,16 @@ def resolve(numbered: tuple[int, int]) -> Site:
 def call_site() -> Site:
     """The user's line that led here."""
     return resolve(_native.call_site())
+
+
+@functools.lru_cache(maxsize=1024)
+def caller_at(numbered: tuple[int, int]) -> Callable[..., Any]:
+    """Gives `call(function, *arguments)`, whose frame is on that line: ops and tracebacks beneath it then name it."""
+    file, line = numbered
+    tree = ast.parse("lambda function, *arguments: function(*arguments)", mode="eval")
+    for node in ast.walk(tree):
+        vars(node).update(lineno=max(line, 1), end_lineno=max(line, 1), col_offset=-1, end_col_offset=-1)
+    return eval(compile(tree, __file__ if file < 0 else _native.file_names[file], "eval"), {})
 
 
 # Our context managers run beneath contextlib's frames.

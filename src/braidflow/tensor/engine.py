@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from braidflow._native import Handle, is_disposable
 from braidflow.core.meta import TensorMeta
+from braidflow.runtime import sites
 from braidflow.tensor.history import edge_to
 from braidflow.tensor.nodes import AccumulateGrad, Anomalies, Edge, Gradients, Node, accumulate, distributed
 from braidflow.tensor.state import state
@@ -162,15 +163,24 @@ def _call(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
     return list(results)
 
 
+def _call_at_forward_line(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
+    """The line of `backward()` would be the same for every op, and so locate none."""
+    site = node.forward_site
+    return sites.caller_at(site)(_call, node, grads, needs) if site else _call(node, grads, needs)
+
+
 def _call_watchfully(node: Node, grads: Gradients, needs: Sequence[bool]) -> list[Any]:
+    if state.tracer is not None and Anomalies.check_nan:
+        state.tracer.refuse("reads each gradient for detect_anomaly()", "find a NaN with flow.odb.stop_on_nan()")
     try:
-        results = _call(node, grads, needs)
+        results = _call_at_forward_line(node, grads, needs)
         for index, result in enumerate(results if Anomalies.check_nan and type(node) is not Root else ()):
             if result is not None and not result.is_meta and result.isnan().sum().item():
                 raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
     except Exception:
-        site = node.hooks and node.hooks.site or "a line that ran before anomaly detection was on"
-        warnings.warn(f"Error detected in {node.name()}, whose forward call was at {site}", stacklevel=2)
+        site = node.forward_site
+        line = sites.resolve(site) if site else "a line that ran before anomaly detection was on"
+        warnings.warn(f"Error detected in {node.name()}, whose forward call was at {line}", stacklevel=2)
         raise
     return results
 
@@ -195,7 +205,7 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
     users = _count_users(root)
     target_nodes = {node for node, _ in targets or ()}
     wanted = None if targets is None else _leading_to(target_nodes, list(users))
-    call = _call_watchfully if Anomalies.enabled else _call
+    call = _call_watchfully if Anomalies.enabled else _call if state.tracer is None else _call_at_forward_line
     captured: dict[Edge, Tensor] = {}
     pending: dict[Node, Gradients] = {}
     ready: list[tuple[float, int, Node]] = [(0, 0, root)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from braidflow._native import Handle, launch_key, new_tensor, range_pop, range_push
+from braidflow._native import Handle, launch_key, new_tensor
 from braidflow.backends.common.planner import build_program
 from braidflow.backends.common.program import GPU_SCHEDULES, SCHEDULES, device_of, schedules_for
 from braidflow.core import dtypes
@@ -16,7 +16,7 @@ from braidflow.core.devices import META
 from braidflow.core.errors import OperandTypeError
 from braidflow.core.meta import Layout, SparseLayout, TensorMeta, common_device, contiguous_layout, number_meta
 from braidflow.core.op import REGISTRY, Op
-from braidflow.runtime import debugging
+from braidflow.runtime import debugging, ranges
 from braidflow.sharding import signatures
 from braidflow.tensor import complexes, crossings, layouts, memory, shards, sparse
 from braidflow.tensor.state import state
@@ -228,12 +228,8 @@ def run_reference(op: Op, inputs: Inputs, attributes: Inputs, outputs: Sequence[
     """NumPy's long tail runs on the calling thread, after waiting for just its inputs."""
     assert op.reference is not None
     arrays = [memory.array_view(each) if isinstance(each, Handle) else each for each in inputs]  # type: ignore[arg-type]
-    range_push(op.name)
-    try:
-        with np.errstate(all="ignore"):
-            results = op.reference(*arrays, *attributes)
-    finally:
-        range_pop()
+    with np.errstate(all="ignore"):
+        results = ranges.run_here(op.name, op.reference, arrays, attributes)
     results = results if isinstance(results, tuple) else (results,)
     wanted: Sequence[Layout | None] = outputs or [None] * len(results)
     if (place := device_of([getattr(each, "_layout", None) for each in inputs] + [*(outputs or ())])).is_accelerator:

@@ -8,11 +8,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from braidflow._native import is_disposable
+from braidflow._native import call_site, is_disposable
 from braidflow.core.meta import Layout, TensorMeta, preserved_layout
 from braidflow.core.sbp import broadcast, partial_sum
 from braidflow.core.strides import equivalent, is_dense
-from braidflow.runtime.sites import call_site
 from braidflow.tensor import memory, sparse
 from braidflow.tensor.state import state
 
@@ -62,8 +61,6 @@ class Hooks:
         self.before: dict[int, Callable[..., Any]] = {}
         self.after: dict[int, Callable[..., Any]] = {}
         self.accumulated: dict[int, Callable[..., Any]] = {}
-        # Under anomaly detection, the user's line that made the node.
-        self.site: str | None = None
 
 
 def add_hook(table: dict[int, Any], entry: Any) -> RemovableHandle:
@@ -75,7 +72,7 @@ def add_hook(table: dict[int, Any], entry: Any) -> RemovableHandle:
 class Node:
     """Turns the gradients of an op's outputs into those of its inputs. Users meet it as `grad_fn`."""
 
-    __slots__ = ("edges", "metas", "sequence", "hooks", "__weakref__")
+    __slots__ = ("edges", "metas", "sequence", "hooks", "forward_site", "__weakref__")
 
     def __init__(self, edges: Sequence[Edge | None], metas: Sequence[TensorMeta]) -> None:
         self.edges = edges
@@ -83,8 +80,7 @@ class Node:
         self.metas = metas
         self.sequence: float = next(_sequence)
         self.hooks: Hooks | None = None
-        if Anomalies.enabled:
-            self.own_hooks().site = str(call_site())
+        self.forward_site = call_site() if Anomalies.enabled or state.tracer is not None else None
 
     def backward(self, grads: Gradients, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         """One gradient for each edge. An entry of `grads` is None when nothing reached that output."""

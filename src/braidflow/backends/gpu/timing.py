@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +14,6 @@ from braidflow.runtime.ranges import Kind, Range
 if TYPE_CHECKING:
     from braidflow.backends.gpu.driver import Driver
 
-# For ops that bypass the VM, whose own sequence numbers are positive.
-_sequences = itertools.count(-1, -1)
 # Above any thread's number.
 _FIRST_TRACK = 1 << 23
 
@@ -46,7 +43,7 @@ class Timeline:
     @contextlib.contextmanager
     def queueing(self, part: Part, site: tuple[int, int]) -> Iterator[None]:
         """For a part that this thread queues itself."""
-        sequence, began, start = next(_sequences), time.monotonic_ns(), self._driver.mark()
+        sequence, began, start = next(ranges.sequences), time.monotonic_ns(), self._driver.mark()
         try:
             yield
         finally:
