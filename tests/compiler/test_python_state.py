@@ -104,6 +104,34 @@ def test_options_of_our_layers(compiler, layer, option, value):
     assert_close(wrapped(*inputs), module(*inputs))
 
 
+def test_what_is_reached_through_super(compiler):
+    class Base(nn.Module):
+        gain = 2.0
+
+        def shifted(self, x):
+            return x
+
+    class Derived(Base):
+        def forward(self, x):
+            return super().shifted(x) * super().gain
+
+    wrapped, x = compiler(Derived()), flow.ones(())
+    assert wrapped(x) == 2
+    Base.gain = 3.0
+    assert wrapped(x) == 3
+    Base.shifted = lambda self, x: x + 1
+    assert wrapped(x) == 6
+
+
+def test_a_computed_name_opens_only_its_own_object(compiler):
+    options, progress = Options(), types.SimpleNamespace(shift=1.0, epoch=0)
+    wrapped = compiler(lambda x: x * by_name(options, "gain") + progress.shift)
+    with counting_plans() as plans:
+        for progress.epoch in range(3):
+            assert wrapped(flow.ones(())) == 3
+    assert len(plans) == 1
+
+
 def by_name(options, name):
     return getattr(options, name)
 

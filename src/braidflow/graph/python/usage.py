@@ -19,7 +19,7 @@ from braidflow.runtime.sites import PACKAGE
 Key = tuple[Hashable, str]
 ATTRIBUTE, CELL, _GLOBAL = "attribute", "cell", "global"
 
-_SCOPES = {"ATTR": ATTRIBUTE, "METHOD": ATTRIBUTE, "DEREF": CELL, "GLOBAL": _GLOBAL}
+_SCOPES = {"ATTR": ATTRIBUTE, "DEREF": CELL, "GLOBAL": _GLOBAL}
 _LAYERS = tuple(os.path.join(PACKAGE, *parts, "") for parts in (["nn", "modules"], ["models"]))
 # The one global variable of our layers that users change.
 _HOOKS_OF_ALL = "EVERY_MODULE"
@@ -28,9 +28,18 @@ _TABLE_KEEPERS = tuple(os.path.join("modules", name) for name in ("tree.py", "st
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 # What follows the load in `name += 1`, `name[0] += 1`, `name.append(...)` and `name[key].append(...)`.
 _TALLY = re.compile(r"(constant (copy )+item )?constant \+= |((constant|variable) item )?append ")
-_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL")
+_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+# Each release of Python has its own special forms of the plain instructions.
+_PLAIN_FORMS = {
+    **dict.fromkeys(["LOAD_FAST_BORROW", "LOAD_FAST_CHECK"], ["LOAD_FAST"]),
+    **dict.fromkeys(["LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"], ["LOAD_CONST"]),
+    **dict.fromkeys(["LOAD_METHOD", "LOAD_SUPER_ATTR"], ["LOAD_ATTR"]),
+    **dict.fromkeys(["LOAD_FAST_LOAD_FAST", "LOAD_FAST_BORROW_LOAD_FAST_BORROW"], ["LOAD_FAST", "LOAD_FAST"]),
+    "STORE_FAST_LOAD_FAST": ["STORE_FAST", "LOAD_FAST"],
+    "EXTENDED_ARG": [],
+}
 _WORDS = {
-    **dict.fromkeys(["LOAD_CONST", "LOAD_SMALL_INT"], "constant"),
+    "LOAD_CONST": "constant",
     **dict.fromkeys(["COPY", "DUP_TOP_TWO"], "copy"),
     **dict.fromkeys(["BINARY_SUBSCR", "[]"], "item"),
     **dict.fromkeys(_LOADS, "variable"),
@@ -48,14 +57,25 @@ class _Names(NamedTuple):
 
 def _word(instruction: dis.Instruction) -> str:
     word = instruction.argrepr if instruction.opname == "BINARY_OP" else instruction.opname
-    return (
-        "append" if word in ("LOAD_METHOD", "LOAD_ATTR") and instruction.argval == "append" else _WORDS.get(word, word)
-    )
+    return "append" if word == "LOAD_ATTR" and instruction.argval == "append" else _WORDS.get(word, word)
+
+
+def _plain_instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for instruction in dis.get_instructions(code):
+        forms = _PLAIN_FORMS.get(instruction.opname)
+        if forms is None:
+            yield instruction
+        elif len(forms) == 2:
+            for form, variable in zip(forms, instruction.argval):
+                yield instruction._replace(opname=form, opcode=dis.opmap[form], argval=variable)
+        elif forms:
+            # It keeps its opcode, which tells its effect on the stack.
+            yield instruction._replace(opname=forms[0])
 
 
 @functools.lru_cache(maxsize=4096)
 def _names(code: CodeType) -> _Names:
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    instructions = list(_plain_instructions(code))
     names = _Names({(ATTRIBUTE, code.co_name)}, set(), set(), set())
     for position, instruction in enumerate(instructions):
         action, _, kind = instruction.opname.partition("_")

@@ -10,8 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
-from onnx import helper
+
+try:
+    import onnx
+    from onnx import helper
+except ImportError as error:
+    raise ImportError("export needs the onnx package: pip install 'braidflow[onnx]'") from error
 
 from braidflow.core import dtypes
 from braidflow.onnx.exporting.draft import Call, Symbol
