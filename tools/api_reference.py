@@ -49,7 +49,8 @@ def _entry(name, description, is_member):
     elif is_method:
         signature = re.sub(r"^\(\w+(, /)?(, )?", "(", signature)
     rest = "" if signature == "value" else html.escape(signature)
-    yield f'<p class="signature"><code>{prefix}.<b>{last.replace("_", "&#95;")}</b>{rest}</code></p>'
+    classes = "signature member" if is_member and owner not in OWNERS else "signature"
+    yield f'<p class="{classes}"><code>{prefix}.<b>{last.replace("_", "&#95;")}</b>{rest}</code></p>'
     if bases:
         yield f"Extends `{_short(bases.split()[0])}`."
     yield _docstring(write_api.resolve(name))
@@ -81,7 +82,7 @@ def pages():
     public, children = write_api.present(), {}
     for name in sorted(public, key=str.lower):
         owner, _, last = name.rpartition(".")
-        if not last.startswith("_"):
+        if not last.startswith("_") and (last != "extra_repr" or owner == "braidflow.nn.Module"):
             children.setdefault(owner, []).append((name, public[name]))
     commands = [_command(name.split("/")) for name, description in public.items() if description == "command"]
     return {COMMANDS: ("Commands", "\n\n".join(["# Commands", *commands]))} | {
