@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from braidflow.core import dtypes, shapes
-from braidflow.ops import eigenvalues, factorizations, linear_systems, matrix_functions, norms
-from braidflow.ops.factorizations import LinAlgError
+from braidflow.ops import eigenvalues, factorizations, linear_systems, matrix_functions, matrix_inverses, norms
+from braidflow.ops.matrix_records import LinAlgError
 from braidflow.ops.namespace import matmul
 from braidflow.ops.reductions import Dims, numpy_keywords
 from braidflow.ops.registration import with_out
@@ -56,15 +56,15 @@ __all__ = [
 eig = with_out(eigenvalues.eig)
 eigvals = with_out(eigenvalues.eigvals)
 cholesky = with_out(factorizations.cholesky)
-det = with_out(factorizations.det)
+det = with_out(matrix_inverses.det)
 eigh = with_out(factorizations.eigh)
 eigvalsh = with_out(factorizations.eigvalsh)
-inv = with_out(factorizations.inv)
+inv = with_out(matrix_inverses.inv)
 matrix_rank = with_out(factorizations.matrix_rank)
 pinv = with_out(factorizations.pinv)
 qr = with_out(factorizations.qr)
-slogdet = with_out(factorizations.slogdet)
-solve = with_out(factorizations.solve)
+slogdet = with_out(matrix_inverses.slogdet)
+solve = with_out(matrix_inverses.solve)
 svd = with_out(factorizations.svd)
 svdvals = with_out(factorizations.svdvals)
 cholesky_ex = with_out(linear_systems.cholesky_ex)

@@ -10,44 +10,14 @@ from braidflow.core import dtypes, strides
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.core.op import Op, Rule
 from braidflow.core.shapes import Shape
-from braidflow.kernel import batch_norm as formulas
-from braidflow.kernel.reducer import Reducer
-from braidflow.ops import namespace
-from braidflow.ops.families import elementwise
-from braidflow.ops.labels import broadcast_labels, is_split, letters
+from braidflow.ops import batch_norm_stages as stages
+from braidflow.ops.batch_norm_stages import along_channels, checked_statistic, other_dims, track
+from braidflow.ops.labels import is_split, letters
+from braidflow.ops.reductions import widened
 from braidflow.ops.registration import functional
 from braidflow.ops.spreading import settled
 from braidflow.tensor import Tensor, apply
-from braidflow.tensor.execution import elementwise_strides, execute_into
 from braidflow.tensor.state import state
-
-
-def _others(tensor: Tensor | TensorMeta) -> Shape:
-    return (0, *range(2, tensor.ndim))
-
-
-def _along(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.view(vector.shape[0], *[1] * (like.ndim - 2))
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(dtypes.arithmetic_type(tensor.dtype))
-
-
-def _statistic(input: TensorMeta, **vectors: TensorMeta | None) -> TensorMeta:
-    """Checks the per-channel inputs, and describes a per-channel result."""
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"batch_norm is not implemented for {input.dtype}; convert it with .float()")
-    wide = dtypes.arithmetic_type(input.dtype)
-    for name, vector in vectors.items():
-        if vector is not None and vector.shape != input.shape[1:2]:
-            raise RuntimeError(
-                f"batch_norm: {name} should contain {input.shape[1]} elements for an input of shape "
-                f"{list(input.shape)}, but its shape is {list(vector.shape)}"
-            )
-        if vector is not None and vector.dtype not in (input.dtype, wide):
-            raise RuntimeError(f"batch_norm: the input is {input.dtype} but {name} is {vector.dtype}; convert one")
-    return input.like(input.shape[1:2], wide)
 
 
 def _strides(result: TensorMeta, input: Layout, *rest: Any) -> Shape:
@@ -56,20 +26,20 @@ def _strides(result: TensorMeta, input: Layout, *rest: Any) -> Shape:
 
 
 def _affine(normalized: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    scaled = normalized if weight is None else normalized * _along(weight, normalized)
-    return scaled if bias is None else scaled + _along(bias, normalized)
+    scaled = normalized if weight is None else normalized * along_channels(weight, normalized)
+    return scaled if bias is None else scaled + along_channels(bias, normalized)
 
 
 def _moments(input: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    mean = settled(_wide(input).mean(_others(input)))
-    centered = input - _along(mean, input)
-    variance = settled((centered * centered).mean(_others(input)))
+    mean = settled(widened(input).mean(other_dims(input)))
+    centered = input - along_channels(mean, input)
+    variance = settled((centered * centered).mean(other_dims(input)))
     return mean, (variance + eps).rsqrt(), variance
 
 
 def _training(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
     mean, inverse_deviation, variance = _moments(input, eps)
-    result = _affine((input - _along(mean, input)) * _along(inverse_deviation, input), weight, bias)
+    result = _affine((input - along_channels(mean, input)) * along_channels(inverse_deviation, input), weight, bias)
     count = input.numel() // input.shape[1]
     return result.to(input.dtype), mean, inverse_deviation, variance * count / (count - 1)
 
@@ -77,17 +47,18 @@ def _training(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: fl
 def _inference(
     input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    normalized = (_wide(input) - _along(mean, input)) * _along((_wide(variance) + eps).rsqrt(), input)
+    inverse_deviation = (widened(variance) + eps).rsqrt()
+    normalized = (widened(input) - along_channels(mean, input)) * along_channels(inverse_deviation, input)
     return _affine(normalized, weight, bias).to(input.dtype)
 
 
 def _backward(
     incoming: Tensor, input: Tensor, weight: Tensor | None, mean: Tensor, inverse_deviation: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    normalized = (input - _along(mean, input)) * _along(inverse_deviation, input)
-    weight_grad, bias_grad = (incoming * normalized).sum(_others(input)), _wide(incoming).sum(_others(input))
+    normalized = (input - along_channels(mean, input)) * along_channels(inverse_deviation, input)
+    weight_grad, bias_grad = (incoming * normalized).sum(other_dims(input)), widened(incoming).sum(other_dims(input))
     explained = _affine(normalized, weight_grad, bias_grad) / (input.numel() // input.shape[1])
-    input_grad = _affine((incoming - explained) * _along(inverse_deviation, input), weight, None)
+    input_grad = _affine((incoming - explained) * along_channels(inverse_deviation, input), weight, None)
     return input_grad.to(input.dtype), weight_grad, bias_grad
 
 
@@ -100,8 +71,8 @@ def _training_gradient(
 
 
 def _scaled(grad: Tensor, variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    scale = (_wide(variance) + eps).rsqrt()
-    return grad * _along(scale if weight is None else scale * weight, grad)
+    scale = (widened(variance) + eps).rsqrt()
+    return grad * along_channels(scale if weight is None else scale * weight, grad)
 
 
 def _labels(results: int) -> Any:
@@ -117,98 +88,28 @@ def _labels(results: int) -> Any:
     return labels
 
 
-def _sums(name: str, inputs: Sequence[str], reducer: Reducer) -> Op:
-    def infer(first: TensorMeta, *rest: Any) -> list[TensorMeta]:
-        return [first.like(first.shape[1:2], dtypes.float64)] * 2
-
-    def labels(*arguments: Any) -> str:
-        return f"{broadcast_labels(*arguments).split('->')[0]}->{letters(2)[1]}"
-
-    return Op(name, inputs, ["dims"], infer=infer, labels=labels, reducer=reducer)
-
-
-def _totals(op: Op, *inputs: Tensor) -> Sequence[Tensor]:
-    """Ranks that share a batch add up both sums in one all-reduce."""
-    sums = apply(op, inputs, (_others(inputs[0]),))
-    return sums if sums[0].is_local else settled(namespace.stack(sums)).unbind()
-
-
 def _shares_channels(input: TensorMeta) -> bool:
-    return is_split(input, _others(input))
-
-
-def _formula(name: str, expression: Rule, results: int = 1, read_as: dtypes.dtype | None = None) -> Op:
-    """Its results have the shape of the first input, and the dtype that is its attribute."""
-    return Op(
-        name,
-        ["*operands"],
-        ["element"],
-        infer=lambda first, *rest: [first.like(dtype=rest[-1])] * results,
-        strides=elementwise_strides,
-        labels=broadcast_labels,
-        expression=lambda *values: expression(*values[:-1]),
-        operand_types=lambda *metas: [read_as or metas[-1]] * (len(metas) - 1),
-    )
-
-
-_MOMENTS = _sums("batch_norm_moments", ["input"], formulas.MOMENTS)
-_GRADIENT_SUMS = _sums("batch_norm_gradient_sums", ["incoming", "input", "mean"], formulas.GRADIENT_SUMS)
-_STATISTICS = _formula("batch_norm_statistics", formulas.statistics, 4, dtypes.float64)
-_SCALE = _formula("batch_norm_scale", formulas.scale, 1, dtypes.float64)
-_FACTORS = _formula("batch_norm_gradient_factors", formulas.gradient_factors, 5, dtypes.float64)
-_NORMALIZED = _formula("batch_norm_apply", formulas.normalized)
-_INPUT_GRADIENT = _formula("batch_norm_input_gradient", formulas.input_gradient)
-
-
-def _normalized(input: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    vectors = (0.0 if each is None else _along(each, input) for each in (mean, scale, bias))
-    return apply(_NORMALIZED, (input, *vectors), (input.dtype,))
-
-
-def _training_stages(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-    if input.dtype is dtypes.float64:
-        return NotImplemented
-    sums, count = _totals(_MOMENTS, input), float(input.numel() // input.shape[1])
-    inputs = (*sums, 0.0, 1.0 if weight is None else weight, count, eps)
-    mean, inverse_deviation, variance, scale = apply(_STATISTICS, inputs, (dtypes.float32,))
-    return _normalized(input, mean, scale, bias), mean, inverse_deviation, variance
-
-
-def _inference_stages(
-    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    scale = apply(_SCALE, (variance, 1.0 if weight is None else weight, eps), (dtypes.arithmetic_type(input.dtype),))
-    return _normalized(input, mean, scale, bias)
-
-
-def _backward_stages(
-    incoming: Tensor, input: Tensor, weight: Tensor | None, mean: Tensor, inverse_deviation: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    sums = _totals(_GRADIENT_SUMS, incoming, input, _along(mean, input))
-    inputs = (*sums, inverse_deviation, 1.0 if weight is None else weight, float(input.numel() // input.shape[1]))
-    weight_grad, bias_grad, *factors = apply(_FACTORS, inputs, (mean.dtype,))
-    vectors = (_along(each, input) for each in (mean, *factors))
-    return apply(_INPUT_GRADIENT, (incoming, input, *vectors), (input.dtype,)), weight_grad, bias_grad
+    return is_split(input, other_dims(input))
 
 
 def _spread_training(input: TensorMeta, *rest: Any) -> Rule | None:
     if not _shares_channels(input):
         return None
-    return _training if input.dtype is dtypes.float64 else _training_stages
+    return _training if input.dtype is dtypes.float64 else stages.training
 
 
 # Its results: the output, the mean, the inverse standard deviation, and the unbiased variance.
 TRAINING = Op(
     "batch_norm",
     ["input", "weight", "bias", "eps"],
-    infer=lambda input, weight, bias, eps: [input, *[_statistic(input, weight=weight, bias=bias)] * 3],
+    infer=lambda input, weight, bias, eps: [input, *[checked_statistic(input, weight=weight, bias=bias)] * 3],
     strides=_strides,
     gradient=_training_gradient,
     differentiable_outputs=1,
     labels=_labels(3),
     spread=_spread_training,
     decomposition=_training,
-    stages=_training_stages,
+    stages=stages.training,
 )
 BACKWARD = Op(
     "batch_norm_backward",
@@ -217,14 +118,14 @@ BACKWARD = Op(
     strides=lambda result, incoming, input, *rest: _strides(result, input),
     labels=_labels(2),
     linear=[["incoming"]],
-    spread=lambda incoming, input, *rest: _backward_stages if _shares_channels(input) else None,
+    spread=lambda incoming, input, *rest: stages.backward if _shares_channels(input) else None,
     decomposition=_backward,
-    stages=_backward_stages,
+    stages=stages.backward,
 )
 
 
 def _infer_inference(input: TensorMeta, *others: Any) -> TensorMeta:
-    _statistic(input, **dict(zip(("running_mean", "running_var", "weight", "bias"), others)))
+    checked_statistic(input, **dict(zip(("running_mean", "running_var", "weight", "bias"), others)))
     return input
 
 
@@ -238,28 +139,15 @@ INFERENCE = Op(
         None,
         None,
         lambda grad, input, mean, variance, eps: (grad * _inference(input, mean, variance, None, None, eps)).sum(
-            _others(grad)
+            other_dims(grad)
         ),
-        lambda grad: grad.sum(_others(grad)),
+        lambda grad: grad.sum(other_dims(grad)),
         None,
     ],
     labels=_labels(0),
     decomposition=_inference,
-    stages=_inference_stages,
+    stages=stages.inference,
 )
-MOVING_AVERAGE = elementwise(
-    "moving_average",
-    ["average", "value", "momentum"],
-    lambda average, value, momentum: (1 - momentum) * average + momentum * value,
-    None,
-    lambda average, value, momentum: (1 - momentum) * average + momentum * value,
-)
-
-
-def _track(average: Tensor | None, value: Tensor, momentum: float) -> None:
-    # As in PyTorch, this does not count as an in-place change of a saved tensor.
-    if average is not None:
-        execute_into(MOVING_AVERAGE, average, (average, value, momentum))
 
 
 @functional
@@ -293,9 +181,9 @@ def batch_norm(
     result, mean, _, variance = apply(TRAINING, (input, weight, bias, eps))
     for name, average in (("running_mean", running_mean), ("running_var", running_var)):
         if average is not None and average._layout.meta is not mean._layout.meta:
-            _statistic(meta, **{name: average._layout.meta})
-    _track(running_mean, mean, momentum)
-    _track(running_var, variance, momentum)
+            checked_statistic(meta, **{name: average._layout.meta})
+    track(running_mean, mean, momentum)
+    track(running_var, variance, momentum)
     return result
 
 
@@ -315,7 +203,9 @@ def instance_norm(
     if math.prod(input.shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 spatial element when training, got input size {input.shape}")
     vectors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
-    _statistic(input._layout.meta, **{name: each._layout.meta for name, each in vectors.items() if each is not None})
+    checked_statistic(
+        input._layout.meta, **{name: each._layout.meta for name, each in vectors.items() if each is not None}
+    )
     if not input.numel():
         return _affine(input.clone(), weight, bias).to(input.dtype)
     # Each image's channels become channels of one batch.
@@ -324,5 +214,5 @@ def instance_norm(
     result, mean, _, variance = apply(TRAINING, (input.reshape(1, images * channels, -1), weight, bias, eps))
     for average, value in ((running_mean, mean), (running_var, variance)):
         if average is not None:
-            _track(average, value.view(images, channels).mean(0), momentum)
+            track(average, value.view(images, channels).mean(0), momentum)
     return result.view(input.shape)

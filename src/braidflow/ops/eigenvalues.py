@@ -8,7 +8,8 @@ import numpy as np
 
 from braidflow.core import dtypes
 from braidflow.ops import namespace, return_types
-from braidflow.ops.factorizations import matrix_op, solve
+from braidflow.ops.matrix_inverses import solve
+from braidflow.ops.matrix_records import matrix_op
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
 

@@ -1,30 +1,20 @@
-"""Functions that read or write through an index tensor or a mask."""
+"""Functions that read or write through an index tensor."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from braidflow.core import dtypes, shapes, strides
 from braidflow.core.addressing import Addressing
-from braidflow.core.op import Op
 from braidflow.core.shapes import normalize_dim, replaced
 from braidflow.ops.creation import empty_like
-from braidflow.ops.joining import stack
-from braidflow.ops.ranges import arange
+from braidflow.ops.families import require_tensor
 from braidflow.ops.registration import apart, attach, exact_type, public
 from braidflow.ops.selection import GATHER, INDEX_SELECT, read, reduced, written
-from braidflow.tensor import Tensor, apply
+from braidflow.tensor import Tensor
 from braidflow.tensor.autocast import widest_precision
 from braidflow.tensor.dispatch import is_recording
-
-
-def _require_tensors(name: str, **arguments: Any) -> None:
-    for label, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name}(): argument '{label}' must be Tensor, not {type(value).__name__}")
 
 
 def _ranked(tensor: Any) -> Any:
@@ -57,7 +47,7 @@ def _publish_writer(name: str, function: Callable[..., Tensor]) -> None:
 
 
 def _along(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, Addressing]:
-    _require_tensors(name, index=index)
+    require_tensor(name, index, "index")
     dim, index = normalize_dim(name, dim, input.ndim), _ranked(index)
     if not index.numel():
         index = index if index.ndim == input.ndim else index.view((0,) * input.ndim)
@@ -130,7 +120,7 @@ def _scatter(
 
 
 def _scatter_add(in_place: bool, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    _require_tensors("scatter_add", src=src)
+    require_tensor("scatter_add", src, "src")
     index, addressing = _along("scatter_add", input, dim, index)
     return written(input, _cut_to("scatter_add", src, index), [index], addressing, "sum", in_place)
 
@@ -149,7 +139,7 @@ def scatter_reduce(
 
 
 def _slices(name: str, input: Tensor, dim: int, index: Tensor, **options: Any) -> tuple[Tensor, Addressing]:
-    _require_tensors(name, index=index)
+    require_tensor(name, index, "index")
     dim = normalize_dim(name, dim, input.ndim)
     if index.ndim > 1:
         error = RuntimeError if name == "index_fill" else IndexError
@@ -158,7 +148,7 @@ def _slices(name: str, input: Tensor, dim: int, index: Tensor, **options: Any) -
 
 
 def _slices_from(input: Tensor, source: Tensor, index: Tensor, addressing: Addressing) -> Tensor:
-    _require_tensors(addressing.name, source=source)
+    require_tensor(addressing.name, source, "source")
     source, wanted = _ranked(source), addressing.selection(input.shape, [index.shape])
     if source.shape != wanted:
         others_agree = replaced(source.shape, addressing.dims[0]) == replaced(wanted, addressing.dims[0])
@@ -253,78 +243,3 @@ def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, 
     if min(sizes, default=0) < 0:
         raise ValueError(f"unravel_index: sizes cannot be negative, but got {list(sizes)}")
     return tuple(indices.long() // step % size for size, step in zip(sizes, strides.dense(sizes)))
-
-
-# Masks
-
-
-# A row of coordinates for each dimension.
-def _coordinates(input: np.ndarray) -> np.ndarray:
-    """A row for each dimension. NumPy's search is much faster in one dimension than in several."""
-    places = np.flatnonzero(input.astype(bool, copy=False))
-    rows = np.empty((input.ndim, len(places)), np.int64)
-    rows[-1:] = places
-    for dim in range(input.ndim - 1, 0, -1):
-        np.floor_divide(rows[dim], input.shape[dim], out=rows[dim - 1])
-        rows[dim] -= np.multiply(rows[dim - 1], input.shape[dim], out=places)
-    return rows
-
-
-NONZERO = Op(
-    "nonzero",
-    ["input"],
-    infer=lambda input: None,
-    reference=_coordinates,
-)
-
-
-@public(out=True)
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    return apply(NONZERO, (_ranked(input),)).unbind(0) if as_tuple else apply(NONZERO, (input,)).t()
-
-
-@public
-def argwhere(input: Tensor) -> Tensor:
-    return nonzero(input)
-
-
-def _masked(name: str, input: Tensor, mask: Tensor) -> tuple[Tensor, tuple[Tensor, ...], Addressing]:
-    """The input broadcast against the mask, and how to reach the elements that the mask marks."""
-    _require_tensors(name, mask=mask)
-    if mask.dtype is not dtypes.bool:
-        raise RuntimeError(f"{name}: expected a bool tensor for mask, but got {mask.dtype}")
-    shape = shapes.broadcast(name, input.shape, mask.shape) or (1,)
-    return (
-        input.expand(shape),
-        nonzero(mask.expand(shape), as_tuple=True),
-        Addressing(name, tuple(range(len(shape))), 0),
-    )
-
-
-@public(out=[exact_type, apart])
-def masked_select(input: Tensor, mask: Tensor) -> Tensor:
-    return read(*_masked("masked_select", input, mask))
-
-
-@public(inplace=True)
-def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    target, indices, addressing = _masked("masked_scatter", input, mask)
-    count = indices[0].numel()
-    if source.numel() < count:
-        raise RuntimeError(f"masked_scatter: the mask marks {count} elements, but the source has {source.numel()}")
-    result = written(target, source.reshape(-1).narrow(0, 0, count), indices, addressing)
-    return result if input.ndim or mask.ndim else result.squeeze(0)
-
-
-@public(out=True)
-def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
-    """The first `size` rows of `nonzero`, padded. The shape is known, so graphs can hold it."""
-    if size < 0:
-        raise RuntimeError(f"nonzero_static: size cannot be negative, but got {size}")
-    marks = input.reshape(-1) != 0
-    # What is zero, or beyond the size, goes to one spare row.
-    rows = (marks.cumsum(0) - 1).clamp(max=size).where(marks, size)
-    places = rows.new_full((size + 1,), -1).scatter(0, rows, arange(len(rows), device=input.device))[:size]
-    if not input.ndim or not input.numel():
-        return places.new_full((size, input.ndim), fill_value)
-    return stack(unravel_index(places, input.shape), 1).masked_fill(places.unsqueeze(1) < 0, fill_value)

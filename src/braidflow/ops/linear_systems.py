@@ -8,7 +8,8 @@ from braidflow.core import dtypes
 from braidflow.core.op import Op
 from braidflow.ops import factorizations, namespace, return_types
 from braidflow.ops.checks import checked
-from braidflow.ops.factorizations import LinAlgError, matrix_op, substitute
+from braidflow.ops.matrix_inverses import INV, solve_with, substitute
+from braidflow.ops.matrix_records import LinAlgError, matrix_op
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.autocast import full_precision
@@ -172,14 +173,12 @@ def _regular(name: str, values: Tensor, info: Tensor) -> Tensor:
 
 @full_precision
 def inv_ex(A: Tensor, *, check_errors: bool = False) -> return_types.linalg_inv_ex:
-    return return_types.linalg_inv_ex(
-        apply(factorizations.INV, (A,), (bool(check_errors),)), lu_factor_ex(A.detach()).info
-    )
+    return return_types.linalg_inv_ex(apply(INV, (A,), (bool(check_errors),)), lu_factor_ex(A.detach()).info)
 
 
 def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> return_types.linalg_solve_ex:
     LU, pivots, info = lu_factor_ex(A)
-    result = factorizations.solve_with(lambda _, right: lu_solve(LU, pivots, right, adjoint=not left), A, B, left)
+    result = solve_with(lambda _, right: lu_solve(LU, pivots, right, adjoint=not left), A, B, left)
     return return_types.linalg_solve_ex(_regular("linalg.solve_ex", result, info) if check_errors else result, info)
 
 

@@ -9,8 +9,8 @@ from braidflow.ops import functional_namespace as F
 from braidflow.ops import namespace
 from braidflow.ops.checks import within
 from braidflow.ops.losses import chosen_reduction, reduced
-from braidflow.ops.norms import pairwise_distance
 from braidflow.ops.registration import functional
+from braidflow.ops.vector_distances import pairwise_distance
 from braidflow.tensor import Tensor
 from braidflow.tensor.autocast import full_precision
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from braidflow.core import dtypes
 from braidflow.ops import factorizations, namespace, return_types
-from braidflow.ops.factorizations import matrix_op
 from braidflow.ops.linear_systems import inv_ex
+from braidflow.ops.matrix_inverses import inv, solve
+from braidflow.ops.matrix_records import matrix_op
 from braidflow.ops.norms import matrix_norm
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
@@ -30,7 +31,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
         # Filling keeps the result in the input's history.
         diagonal = namespace.eye(input.shape[-1], dtype=dtypes.bool, device=input.device)
         return input.masked_fill(diagonal, 1).masked_fill(~diagonal, 0)
-    result = base = input.clone() if n > 0 else factorizations.inv(input)
+    result = base = input.clone() if n > 0 else inv(input)
     for digit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if digit == "1" else result @ result
     return result
@@ -109,7 +110,7 @@ def tensorinv(A: Tensor, ind: int = 2) -> Tensor:
     size = math.prod(A.shape[ind:])
     if ind <= 0 or size != math.prod(A.shape[:ind]):
         raise RuntimeError(f"linalg.tensorinv: {ind=} must be positive and split {list(A.shape)} into equal products")
-    return factorizations.inv(A.reshape(size, size)).reshape((*A.shape[ind:], *A.shape[:ind]))
+    return inv(A.reshape(size, size)).reshape((*A.shape[ind:], *A.shape[:ind]))
 
 
 def tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
@@ -118,7 +119,7 @@ def tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tens
     size = math.prod(A.shape[B.ndim :])
     if size * size != A.numel() or size != B.numel():
         raise RuntimeError(f"linalg.tensorsolve: shapes {list(A.shape)} and {list(B.shape)} give no square system")
-    return factorizations.solve(A.reshape(size, size), B.reshape(size)).reshape(A.shape[B.ndim :])
+    return solve(A.reshape(size, size), B.reshape(size)).reshape(A.shape[B.ndim :])
 
 
 def powers(x: Tensor, count: int) -> Tensor:

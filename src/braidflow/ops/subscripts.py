@@ -16,7 +16,7 @@ from braidflow.core import dtypes
 from braidflow.core.addressing import Addressing
 from braidflow.core.meta import number_meta
 from braidflow.ops import namespace
-from braidflow.ops.gathering import nonzero
+from braidflow.ops.mask_selection import nonzero
 from braidflow.ops.registration import attach, method, public
 from braidflow.ops.selection import INDEX_TYPES, read, written
 from braidflow.ops.views import SELECT, SLICE, UNSQUEEZE, VIEW

@@ -9,8 +9,8 @@ from braidflow.autograd.function import Function, once_differentiable
 from braidflow.core import dtypes
 from braidflow.nn.modules.batchnorm import _BatchNorm
 from braidflow.nn.modules.module import Module
-from braidflow.ops import batch_norm as stages
-from braidflow.ops.batch_norm import _along, _others
+from braidflow.ops import batch_norm_stages as stages
+from braidflow.ops.batch_norm_stages import along_channels, other_dims
 from braidflow.ops.joining import cat
 from braidflow.tensor import Tensor, apply
 from braidflow.tensor.state import state
@@ -30,12 +30,12 @@ def _summed(vectors: Any, group: Any) -> Any:
 def _moments(input: Tensor, group: Any) -> tuple[Tensor, Tensor, Any, float]:
     """The sums of the values and of their squares, the pivot from which those are measured, and the count."""
     own = input.new_full((1,), input.shape[0] * math.prod(input.shape[2:]), dtype=dtypes.float64)
-    *sums, total = _summed((*apply(stages._MOMENTS, (input,), (_others(input),)), own), group)
+    *sums, total = _summed((*apply(stages.MOMENTS, (input,), (other_dims(input),)), own), group)
     count, pivot = total.item(), 0.0
     if input.dtype is dtypes.float64 and count:
         # Only narrower types leave the sums digits to spare.
         pivot = sums[0] / count
-        sums = _summed(apply(stages._MOMENTS, (input - _along(pivot, input),), (_others(input),)), group)
+        sums = _summed(apply(stages.MOMENTS, (input - along_channels(pivot, input),), (other_dims(input),)), group)
     return sums[0], sums[1], pivot, count
 
 
@@ -51,23 +51,23 @@ class _Normalize(Function):
         ctx.count, ctx.group = count or 2.0, group
         operands = (first, second, pivot, 1.0 if weight is None else weight, ctx.count, eps)
         wide = dtypes.arithmetic_type(input.dtype)
-        mean, inverse_deviation, variance, scale = apply(stages._STATISTICS, operands, (wide,))
+        mean, inverse_deviation, variance, scale = apply(stages.STATISTICS, operands, (wide,))
         ctx.save_for_backward(input, weight, mean, inverse_deviation)
         ctx.mark_non_differentiable(mean, variance)
-        return stages._normalized(input, mean, scale, bias), mean, variance, count
+        return stages.normalized(input, mean, scale, bias), mean, variance, count
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *unused: Any) -> tuple[Any, ...]:
         input, weight, mean, inverse_deviation = ctx.saved_tensors
-        sums = apply(stages._GRADIENT_SUMS, (grad, input, _along(mean, input)), (_others(input),))
+        sums = apply(stages.GRADIENT_SUMS, (grad, input, along_channels(mean, input)), (other_dims(input),))
         rest = (inverse_deviation, 1.0 if weight is None else weight, ctx.count)
         # The parameters' gradients are this rank's alone, like those of every other layer.
-        grads = [None, *apply(stages._FACTORS, (*sums, *rest), (mean.dtype,))[:2], None, None]
+        grads = [None, *apply(stages.FACTORS, (*sums, *rest), (mean.dtype,))[:2], None, None]
         if ctx.needs_input_grad[0]:
-            factors = apply(stages._FACTORS, (*_summed(sums, ctx.group), *rest), (mean.dtype,))[2:]
-            vectors = (_along(each, input) for each in (mean, *factors))
-            grads[0] = apply(stages._INPUT_GRADIENT, (grad, input, *vectors), (input.dtype,))
+            factors = apply(stages.FACTORS, (*_summed(sums, ctx.group), *rest), (mean.dtype,))[2:]
+            vectors = (along_channels(each, input) for each in (mean, *factors))
+            grads[0] = apply(stages.INPUT_GRADIENT, (grad, input, *vectors), (input.dtype,))
         return tuple([each if needed else None for each, needed in zip(grads, ctx.needs_input_grad)])
 
 
@@ -107,13 +107,13 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"SyncBatchNorm: eps must be positive, but got {self.eps}")
         vectors = {name: getattr(self, name) for name in ("weight", "bias", "running_mean", "running_var")}
         metas = {name: each._layout.meta for name, each in vectors.items() if each is not None}
-        stages._statistic(input._layout.meta, **metas)
+        stages.checked_statistic(input._layout.meta, **metas)
         result, mean, variance, count = _Normalize.apply(input, self.weight, self.bias, self.eps, self.process_group)
         if self.track_running_stats:
             momentum = self._count_batch()
             if count:
-                stages._track(self.running_mean, mean, momentum)
-                stages._track(self.running_var, variance, momentum)
+                stages.track(self.running_mean, mean, momentum)
+                stages.track(self.running_var, variance, momentum)
         return result
 
     @classmethod
