@@ -67,5 +67,5 @@ class PlanningDriver(Driver):
     def seconds_between(self, first, second):
         return second - first
 
-    def synchronize(self):
+    def drain(self):
         pass

@@ -11,14 +11,12 @@ import braidflow as flow
 from braidflow import _native, odb, profiler
 from braidflow.backends.drivers import driver_of
 from braidflow.runtime.ranges import Kind
+from tests.accelerators import on_each_accelerator
 from tests.odb.support import running_again  # noqa: F401
 
 HELD = "needs the result of queued work"
 
-
-@pytest.fixture(params=["opencl:0", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def device(request):
-    return flow.device(request.param)
+pytestmark = on_each_accelerator
 
 
 class Scores(flow.nn.Graph):

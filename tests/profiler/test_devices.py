@@ -8,11 +8,9 @@ import braidflow as flow
 from braidflow import profiler
 from braidflow.backends.drivers import driver_of
 from braidflow.runtime.ranges import Kind
+from tests.accelerators import on_each_accelerator
 
-
-@pytest.fixture(params=["opencl:0", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def device(request):
-    return flow.device(request.param)
+pytestmark = on_each_accelerator
 
 
 class Scores(flow.nn.Graph):

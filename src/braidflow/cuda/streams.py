@@ -26,7 +26,6 @@ class Stream:
         return self.record_event().query()
 
     def synchronize(self) -> None:
-        ordering.catch_up()
         self._context.synchronize()
 
     def record_event(self, event: Event | None = None) -> Event:

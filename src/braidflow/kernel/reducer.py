@@ -31,9 +31,13 @@ def add_states(first: State, second: State) -> State:
     return [one + other for one, other in zip(first, second)]
 
 
-def wide_zero(element: dtype) -> list[tuple[dtype, int]]:
+def wide_type(element: dtype) -> dtype:
     """Sums run in 64 bits, which keeps them accurate on long inputs."""
-    return [(float64 if element.is_floating_point else int64, 0)]
+    return float64 if element.is_floating_point else int64
+
+
+def wide_zero(element: dtype) -> list[tuple[dtype, int]]:
+    return [(wide_type(element), 0)]
 
 
 MEAN_REDUCER = Reducer(wide_zero, add_states, finish=lambda state, count: [state[0] / count])

@@ -6,8 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx.backend import base
+
+try:
+    import onnx
+    from onnx.backend import base
+except ImportError as error:
+    raise ImportError("ONNX's back-end interface needs the onnx package: pip install 'braidflow[onnx]'") from error
 
 from braidflow.backends.drivers import BACKENDS
 from braidflow.lite.predictor import Predictor

@@ -68,12 +68,7 @@ def _join(builder: Builder, element: dtype) -> None:
 def _cat(program: Program, *arguments: Any) -> None:
     *pieces, dim, stacks = arguments
     output = program.output(0, _private_order(program))
-    pieces = [piece for piece in pieces if piece.numel]
-    if stacks:
-        pieces = [
-            each.window((*each.shape[:dim], 1, *each.shape[dim:]), (*each.strides[:dim], 0, *each.strides[dim:]))
-            for each in pieces
-        ]
+    pieces = [piece.inserted(dim) if stacks else piece for piece in pieces if piece.numel]
     starts = itertools.accumulate((piece.shape[dim] for piece in pieces), initial=0)
     order = output.order
     # Only the CPU's kernels can take a table of addresses.

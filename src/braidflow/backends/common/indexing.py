@@ -45,7 +45,7 @@ def checked_offsets(program: Program, tensor: Operand, indices: Sequence[Operand
     compact = []
     for index in indices:
         # An expanded index is read once, which also lets whole rows move as vectors.
-        shape = [size if stride else min(size, 1) for size, stride in zip(index.shape, index.strides)]
+        shape = index.distinct().shape
         compact.append(
             index.window(addressing.aligned(shape, tensor.ndim, 1), addressing.aligned(index.strides, tensor.ndim, 0))
         )

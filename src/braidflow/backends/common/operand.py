@@ -38,6 +38,10 @@ class Operand:
     def order(self) -> Shape:
         return stride_rules.order_of(self.strides)
 
+    @property
+    def span(self) -> int:
+        return stride_rules.span(self.shape, self.strides)
+
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Without gaps, in this order of dimensions; row-major by default."""
         return stride_rules.equivalent(self.shape, self.strides, stride_rules.dense(self.shape, order))
@@ -50,6 +54,20 @@ class Operand:
 
     def permute(self, order: Sequence[int]) -> Operand:
         return self.window([self.shape[dim] for dim in order], [self.strides[dim] for dim in order])
+
+    def turned(self) -> Operand:
+        """With the last two dimensions swapped."""
+        return self.permute([*range(self.ndim - 2), -1, -2])
+
+    def inserted(self, dim: int) -> Operand:
+        """With a dimension of one element before `dim`."""
+        return self.window((*self.shape[:dim], 1, *self.shape[dim:]), (*self.strides[:dim], 0, *self.strides[dim:]))
+
+    def distinct(self, kept: int = 0) -> Operand:
+        """Without what broadcasting repeats, which is not worth copying. The last `kept` dimensions stay whole."""
+        outer = self.ndim - kept
+        sizes = [size if stride else min(size, 1) for size, stride in zip(self.shape[:outer], self.strides)]
+        return self.window((*sizes, *self.shape[outer:]), self.strides)
 
     def narrow(self, dim: int, start: int, length: int, step: int = 1) -> Operand:
         stride = self.strides[dim]

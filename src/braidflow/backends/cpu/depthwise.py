@@ -13,7 +13,7 @@ from braidflow.backends.common.elementwise import TASK_ELEMENTS, copy
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.common.reduction import reduce_elements
-from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten, rounding
+from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
 from braidflow.backends.cpu.product.launch import SUM_OF_PIECES
 from braidflow.backends.cpu.product.tile import Tile
 from braidflow.backends.cpu.window import Window, WindowWalker, clear
@@ -236,8 +236,8 @@ def convolve(
     The window sees the source's last dimension with `spread` - 1 gaps after each pixel.
     """
     channels = weight.shape[0]
-    result = result if isinstance(result, Unwritten) else rounding(program, result, channels)
-    epilogue: Any = result.epilogue
+    result = rounding(program, result, channels)
+    epilogue = result.epilogue
     launch = _Launch(program, window, result.dtype, channels, spread)
     if epilogue.form.terms:
         # Each task's sums are written and read once more.

@@ -50,21 +50,14 @@ def _readable(program: Program, matrix: Operand, element: dtype, dims: Sequence[
     """The matrix in this type, running along one of `dims`."""
     if matrix.dtype is element and any(_runs_along(matrix, dim) for dim in dims):
         return matrix
-    # A batch dimension that only repeats the matrix is not worth copying.
-    distinct = [1 if stride == 0 else size for size, stride in zip(matrix.shape[:-2], matrix.strides)]
-    single = matrix.window((*distinct, *matrix.shape[-2:]), matrix.strides)
-    return arranged(program, single, None, element).expand(matrix.shape)
-
-
-def _turned(matrix: Operand) -> Operand:
-    return matrix.permute([*range(matrix.ndim - 2), -1, -2])
+    return arranged(program, matrix.distinct(2), None, element).expand(matrix.shape)
 
 
 def matrix_product(program: Program, result: Operand, left: Operand, right: Operand, bias: Operand | None) -> None:
     """All have the same batch dimensions, and the result's rows are contiguous."""
     if result.shape[-1] == 1 and result.strides[-2] == 1 and bias is None:
         # Vectors run along the result's columns, so a single column is computed as a single row.
-        result, left, right = _turned(result), _turned(right), _turned(left)
+        result, left, right = result.turned(), right.turned(), left.turned()
     right = _readable(program, right, result.dtype, (-1, -2))
     transposed = left.dtype is result.dtype and _runs_along(left, -2) and not _runs_along(left, -1)
     transposed = transposed and bias is None and _runs_along(right, -1)
@@ -97,4 +90,4 @@ def _linear(program: Program, ending: Ending, input: Operand, weight: Operand, b
             shape = (rows, input.shape[-1])
             matrix = input.view(shape) or arranged(program, input).window(shape, (shape[1], 1))
             flat = result.window((rows, result.shape[-1]), (result.shape[-1], 1))
-            matrix_product(program, flat, matrix, _turned(weight), bias)
+            matrix_product(program, flat, matrix, weight.turned(), bias)

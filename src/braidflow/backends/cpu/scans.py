@@ -15,6 +15,7 @@ from braidflow.core.dtypes import dtype
 from braidflow.core.shapes import ceil_divide
 from braidflow.kernel import Builder, Value, kernel
 from braidflow.kernel.math import minimum
+from braidflow.kernel.reducer import wide_type
 from braidflow.kernel.targets.processor import current_target
 
 Combine = Callable[[Value, Value], Value]
@@ -25,7 +26,7 @@ def _walk(builder: Builder, element: dtype, combine: Combine, lanes: int) -> Non
     """Tensors are dense, of shape (outer, length, inner). A strip is `lanes` of the inner positions."""
     source, output = builder.buffer("source", element), builder.buffer("output", element)
     length, inner, strips, per_task = builder.integers("extents", 4)
-    wide = dtypes.float64 if element.is_floating_point else dtypes.int64
+    wide = wide_type(element)
     for strip in builder.range(builder.task * per_task, minimum((builder.task + 1) * per_task, strips)):
         outer, column = divmod(strip, (inner + (lanes - 1)) // lanes)
         mask = builder.first_lanes(minimum(inner - column * lanes, lanes), lanes) if lanes > 1 else None

@@ -8,9 +8,9 @@ from typing import Any
 from braidflow.backends.common.elementwise import arranged, copy
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program, schedule
+from braidflow.backends.common.updates import update_rows
 from braidflow.core.dtypes import dtype
 from braidflow.core.shapes import ceil_divide
-from braidflow.core.strides import is_expanded
 from braidflow.kernel import Builder, kernel
 from braidflow.kernel.math import minimum
 
@@ -47,10 +47,7 @@ def _fused_update(program: Program, *arguments: Any) -> None:
     numbers = {f"number{index}": number for index, number in enumerate(inputs[width * count :])}
     by_type: dict[dtype, list[list[Operand]]] = {}
     copied_back = []
-    for first in range(0, width * count, width):
-        row = inputs[first : first + width]
-        if is_expanded(row[0].shape, row[0].strides):
-            raise RuntimeError("fused_update: elements of an expanded parameter share their memory; clone() it first")
+    for row in update_rows(inputs, width, count):
         # A row is walked as flat memory, so a tensor laid out unlike its parameter goes through a copy.
         flat = [arranged(program, each, row[0].order, row[0].dtype) for each in row]
         copied_back += [pair for index, pair in enumerate(zip(row, flat)) if index != 1 and pair[0] is not pair[1]]

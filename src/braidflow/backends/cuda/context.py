@@ -16,7 +16,6 @@ from cupy.cuda.function import CIntptr
 from braidflow.backends import cuda
 from braidflow.backends.common.program import GPU_SCHEDULES
 from braidflow.backends.cuda import libraries, nvrtc
-from braidflow.backends.gpu import ordering
 from braidflow.backends.gpu.driver import Driver, Place
 from braidflow.backends.gpu.waiting import await_in_naps
 from braidflow.core import settings
@@ -53,7 +52,7 @@ def _wait(event: Any) -> None:
 
 
 class Context(Driver):
-    is_gpu = records = True
+    is_gpu = records = runs_libraries = True
     schedules, products = collections.ChainMap(libraries.SCHEDULES, GPU_SCHEDULES), libraries.PRODUCTS
 
     def __init__(self, place: device, hardware: int) -> None:
@@ -155,7 +154,7 @@ class Context(Driver):
         runtime.memcpyAsync(destination, source, size, kind, self.queue.ptr)
         return self.queue.record(cupy.cuda.Event(disable_timing=True))
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         """Comes before a copy with unpinned memory, which cannot be left once the GPU has its address."""
         self.activate()
         _wait(self.queue.record(cupy.cuda.Event(disable_timing=True)))
@@ -179,7 +178,7 @@ class Context(Driver):
         return self._transfer(address, address_of(source), size, runtime.memcpyDeviceToHost)
 
     def read(self, buffer: Buffer, destination: np.ndarray, offset: int) -> None:
-        self._drain()
+        self.drain()
         self._download(destination, (buffer, offset)).synchronize()
 
     def read_later(self, source: Place, size: int) -> Callable[[], np.ndarray]:
@@ -198,7 +197,7 @@ class Context(Driver):
             source, given, is_pinned = self.pinned_array(source.nbytes), source, True
             source[:] = given.reshape(-1).view(np.uint8)
         if not is_pinned:
-            self._drain()
+            self.drain()
         done = self._transfer(buffer.address, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
         if is_pinned:
             self._hold(done, source, source.nbytes)
@@ -243,10 +242,6 @@ class Context(Driver):
         self.activate()
         _wait(second)
         return cupy.cuda.get_elapsed_time(first, second) / 1e3
-
-    def synchronize(self) -> None:
-        ordering.catch_up()
-        self._drain()
 
 
 def _argument(value: Any) -> Any:

@@ -79,12 +79,14 @@ class Driver(abc.ABC):
     schedules: Mapping[str, Schedule] = GPU_SCHEDULES
     # A vendor's library for products, by op name: see `products.epilogue.product_schedule`.
     products: Mapping[str, Schedule] = {}
+    # Whether such a library has a device to plan for and run on. If not, its calls are only described and validated.
+    runs_libraries = False
     # Whether it has `record`.
     records = False
 
     def __init__(self, place: device) -> None:
         self.device, self.replays = place, weakref.WeakSet[Replay]()
-        threads.device_waits.extend([ordering.catch_up, self.synchronize])
+        threads.device_waits.append(self.synchronize)
 
     def allocate(self, size: int, op: str, layout: Layout | None) -> Any:
         if layout is not None and layout.meta.dtype is dtypes.float64 and not self.target.has_float64:
@@ -112,6 +114,11 @@ class Driver(abc.ABC):
     def _release_replays(self) -> None:
         for replay in list(self.replays):
             replay.release()
+
+    def synchronize(self) -> None:
+        """Waits for every op submitted so far, including those that the VM has yet to queue."""
+        ordering.catch_up()
+        self.drain()
 
     def empty_cache(self) -> None:
         self._release_replays()
@@ -183,5 +190,5 @@ class Driver(abc.ABC):
     def launch(self, compiled: Any, tasks: int, arguments: Sequence[Any]) -> None: ...
 
     @abc.abstractmethod
-    def synchronize(self) -> None:
-        """Waits for the queue, after `ordering.catch_up`."""
+    def drain(self) -> None:
+        """Waits for what the queue has now."""

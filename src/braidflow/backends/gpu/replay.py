@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from braidflow.backends.gpu.steps import Operands
+from braidflow.backends.gpu.steps import KernelStep, LibraryStep, Operands
 
 if TYPE_CHECKING:
     from braidflow.backends.gpu.driver import Driver
@@ -49,17 +49,13 @@ class Replay:
     def __init__(
         self, driver: Driver, name: str, steps: Sequence[Any], extents: Sequence[Extent], temporaries: Sequence[int]
     ) -> None:
-        self._driver, self._name, self._steps, self._extents, self._temporaries = (
-            driver,
-            name,
-            steps,
-            extents,
-            temporaries,
-        )
-        self._tabled = [index for index, step in enumerate(steps) if step.numbers and step.reads_table]
+        self._driver, self._name, self._steps = driver, name, steps
+        self._extents, self._temporaries = extents, temporaries
+        # A library's numbers are fixed in the recording.
+        self._tabled = [index for index, step in enumerate(steps) if step.numbers and isinstance(step, KernelStep)]
         self._table_slots, self._fixed_slots = (
-            sorted({slot for step in steps if step.reads_table is in_table for slot in step.numbers})
-            for in_table in (True, False)
+            sorted({slot for step in steps if isinstance(step, kind) for slot in step.numbers})
+            for kind in (KernelStep, LibraryStep)
         )
         self._moves = collections.Counter[int]()
         self._recording: _Recording | None = None

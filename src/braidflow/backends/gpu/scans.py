@@ -15,20 +15,17 @@ from braidflow.core.dtypes import dtype
 from braidflow.core.shapes import ceil_divide
 from braidflow.kernel import Builder, Value, kernel
 from braidflow.kernel.math import minimum
+from braidflow.kernel.reducer import wide_type
 
 _PIECE = 1024
 
 Combine = Callable[[Value, Value], Value]
 
 
-def _wide(element: dtype) -> dtype:
-    return dtypes.float64 if element.is_floating_point else dtypes.int64
-
-
 @kernel
 def _walk(builder: Builder, element: dtype, combine: Combine, totals_only: bool, continues: bool) -> None:
     """Tensors are dense, of shape (outer, length, inner). Totals and carries are (outer, pieces, inner)."""
-    wide = _wide(element)
+    wide = wide_type(element)
     source, output = builder.buffer("source", element), builder.buffer("output", wide if totals_only else element)
     length, inner, piece_length, pieces = builder.integers("extents", 4)
     row, column = divmod(builder.task, inner)
@@ -56,7 +53,7 @@ def _scan(program: Program, output: Operand, source: Operand, dim: int, combine:
     tasks = outer * pieces * inner
     shared: dict[str, Any] = {"source": source, "extents": (length, inner, piece_length, pieces)}
     if pieces > 1:
-        totals, carries = (program.temporary((outer, pieces, inner), _wide(source.dtype)) for _ in range(2))
+        totals, carries = (program.temporary((outer, pieces, inner), wide_type(source.dtype)) for _ in range(2))
         program.launch(_walk(source.dtype, combine, True, False), tasks, output=totals, **shared)
         _scan(program, carries, totals, 1, combine)
         shared["carries"] = carries

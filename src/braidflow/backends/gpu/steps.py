@@ -40,12 +40,7 @@ class LibraryCall:
         tensors = {name: each for name, each in operands.items() if isinstance(each, Operand) and not each.is_number}
         self.parameters = [Parameter(name, "buffer" if name in tensors else "float", None) for name in operands]
         self.given = {word: each.kind for word, each in enumerate(self.parameters)}
-        self.spans = {name: _span(each) for name, each in tensors.items()}
-
-
-def _span(operand: Operand) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(operand.shape, operand.strides))
-    return (last + 1) * operand.dtype.itemsize if operand.numel else 0
+        self.spans = {name: each.span * each.dtype.itemsize for name, each in tensors.items()}
 
 
 def call_library(
@@ -90,8 +85,6 @@ class KernelStep(Step):
             "=qq" + ("".join(real if kind == "float" else "q" for kind in kernel.given.values()) or "8x")
         )
         self._words, self._compiled = driver.constant_buffer(np.array(words or [0], np.int64)), driver.compiled(kernel)
-        # Whether a recording of it can take new numbers from a table.
-        self.reads_table = not kernel.spills
 
     def packed(self, operands: Operands) -> bytes:
         return self.packing.pack(self.tasks, self.scratch, *self.given(operands))
@@ -110,8 +103,6 @@ class KernelStep(Step):
 
 
 class LibraryStep(Step):
-    reads_table = False
-
     def enqueue(self, operands: Operands, allocate: Callable[[int], Any], *_: Any) -> None:
         """A tensor that starts at an odd place goes through a buffer of its own."""
         call, buffers, arguments, moved = self.kernel, iter(self.buffers(operands)), {}, []

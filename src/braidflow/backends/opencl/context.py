@@ -92,7 +92,7 @@ class Context(Driver):
         await_in_naps(lambda: event.command_execution_status <= cl.command_execution_status.COMPLETE)
         event.wait()
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         """Comes before a blocking copy, which cannot be left once the device has the host's address."""
         self._wait(self.mark())
 
@@ -135,7 +135,7 @@ class Context(Driver):
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
 
     def read(self, buffer: Any, destination: np.ndarray, offset: int) -> None:
-        self._drain()
+        self.drain()
         cl.enqueue_copy(self.queue, destination, buffer, src_offset=offset)
 
     def read_later(self, source: Place, size: int) -> Callable[[], np.ndarray]:
@@ -151,7 +151,7 @@ class Context(Driver):
         return wait
 
     def write(self, buffer: Any, source: np.ndarray, is_pinned: bool = False) -> None:
-        self._drain()
+        self.drain()
         cl.enqueue_copy(self.queue, buffer, source)
 
     def copy(self, destination: Place, source: Place, size: int) -> None:
@@ -213,8 +213,3 @@ class Context(Driver):
             self.queue.flush()
             if (earlier := self._marks[0]) is not None:
                 self._wait(earlier)
-
-    def synchronize(self) -> None:
-        opencl.check_process()
-        ordering.catch_up()
-        self._drain()

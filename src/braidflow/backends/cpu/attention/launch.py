@@ -40,8 +40,7 @@ def _with_dense_rows(program: Program, operand: Operand) -> Operand:
     """The operand, or a copy whose last dimension is contiguous and which broadcasts as it does."""
     if operand.strides[-1] == 1 or operand.shape[-1] == 1:
         return operand
-    outer = [size if stride else 1 for size, stride in zip(operand.shape[:-1], operand.strides)]
-    return arranged(program, operand.window((*outer, operand.shape[-1]), operand.strides)).expand(operand.shape)
+    return arranged(program, operand.distinct(1)).expand(operand.shape)
 
 
 class _Call:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from braidflow.backends.common.operand import POSITION, Operand
@@ -86,7 +86,7 @@ class Epilogue:
 class Unwritten(Operand):
     """A product's result that has no memory: it only gives the place of each element, and the epilogue takes it."""
 
-    epilogue: Epilogue | None = None
+    epilogue: Epilogue = field(kw_only=True)
 
     @staticmethod
     def like(result: Operand, epilogue: Epilogue) -> Unwritten:
@@ -94,7 +94,9 @@ class Unwritten(Operand):
 
 
 def rounding(program: Program, result: Operand, columns: int) -> Unwritten:
-    """Stands in for a 16-bit result: the epilogue only stores it."""
+    """The result with an epilogue: its own, or else one that only rounds and stores it."""
+    if isinstance(result, Unwritten):
+        return result
     form = Form(Formula((), (0,)), (), (result.dtype,))
     return Unwritten.like(result, Epilogue(program, form, [], [result], columns))
 

@@ -108,7 +108,7 @@ def multiply(
     if batches == 1 and is_streamed(window, right):
         return multiply_streamed(program, result, left, window, right, bias)
     tile = choose_tile(target, result.dtype, columns)
-    if result.dtype is not tile.dtype and not isinstance(result, Unwritten):
+    if result.dtype is not tile.dtype:
         result = rounding(program, result, columns)
     blocking = block_product(target, tile, batches, window.rows, columns, taps, run)
     transposes = columns > 1 and right.strides[1] != 1

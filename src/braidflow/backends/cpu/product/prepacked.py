@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.cpu.product.blocking import Blocking, block_prepacked
-from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten, rounding
+from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
 from braidflow.backends.cpu.product.kernels import Task, row_reader
 from braidflow.backends.cpu.product.launch import Batch, launch_product
 from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Tile, by_height, choose_tile
@@ -152,8 +152,8 @@ def multiply_prepacked(
     tile, groups, columns, taps, run, depth = panels
     if not window.rows:
         return
-    result = result if isinstance(result, Unwritten) else rounding(program, result, groups * columns)
-    epilogue: Any = result.epilogue
+    result = rounding(program, result, groups * columns)
+    epilogue = result.epilogue
     rows, column_block = block_prepacked(current_target(), tile, groups, window.rows, columns, taps * tile.steps(run))
     program.operations += 2 * groups * window.rows * columns * taps * run
     program.work += groups * window.rows * round_up(columns, tile.columns) * taps * tile.steps(run) // 16

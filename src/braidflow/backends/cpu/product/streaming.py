@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.cpu.product.blocking import block_streamed
-from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten, rounding
+from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
 from braidflow.backends.cpu.product.tile import Tile
 from braidflow.backends.cpu.window import Window, clear
 from braidflow.core.dtypes import arithmetic_type, dtype
@@ -23,7 +22,6 @@ _LEAST_ELEMENTS = 1 << 14
 # Lines of the matrix that are read side by side.
 _LINES = 4
 # How far the prefetches run ahead, in bytes.
-
 _AHEAD = 4096
 
 
@@ -102,8 +100,8 @@ def multiply_streamed(
 ) -> None:
     """As `multiply`, for what `is_streamed` accepts."""
     (depth, columns), wide = right.shape, arithmetic_type(result.dtype)
-    result = result if isinstance(result, Unwritten) else rounding(program, result, columns)
-    epilogue: Any = result.epilogue
+    result = rounding(program, result, columns)
+    epilogue = result.epilogue
     transposes = right.strides[0] == 1 if columns == 1 else right.strides[1] != 1
     block = block_streamed(depth, columns, transposes)
     program.operations += 2 * window.rows * right.numel

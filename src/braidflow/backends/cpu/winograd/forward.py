@@ -10,7 +10,7 @@ from typing import Any
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
-from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten, rounding
+from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
 from braidflow.backends.cpu.product.kernels import row_prefetcher, row_reader
 from braidflow.backends.cpu.product.tile import Accumulators, Tile, by_height
 from braidflow.backends.cpu.window import Window, clear
@@ -189,8 +189,8 @@ def convolve(
 ) -> None:
     """As `product.multiply`, for a window that `is_faster` accepts. Packed weights are as `panels_of` says."""
     (run, columns), tile, tiles = weights.shape, register_tile(), tile_count(window)
-    result = result if isinstance(result, Unwritten) else rounding(program, result, columns)
-    epilogue: Any = result.epilogue
+    result = rounding(program, result, columns)
+    epilogue = result.epilogue
     panels, products = ceil_divide(columns, tile.columns), tiles * POINTS * run * columns
     block = even_block(tiles, min(_BLOCK, max(tiles * panels // wanted_tasks(products), 4 * tile.rows)), tile.rows)
     blocks, transposes = ceil_divide(tiles, block), columns > 1 and weights.strides[1] != 1

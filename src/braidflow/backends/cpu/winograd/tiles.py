@@ -31,7 +31,7 @@ def tile_count(window: Window) -> int:
 
 
 def register_tile() -> Tile:
-    """A narrow one, since 36 panels of its width must share the cache."""
+    """At most two vectors wide, since a block's sums for all 36 points, each of its width, must share the cache."""
     target = current_target()
     return choose_tile(target, dtypes.float32, 2 * target.lanes(dtypes.float32))
 

@@ -55,9 +55,7 @@ def gemm_for(left: Operand, right: Operand) -> Gemm | None:
 
 def _forms(factor: Operand) -> list[tuple[int, Operand | None]]:
     """With their costs: no copy, a copy of the distinct matrices, and a copy of every matrix in the batch."""
-    distinct = [size if stride else 1 for size, stride in zip(factor.shape[:-2], factor.strides)]
-    copied = factor.window((*distinct, *factor.shape[-2:]), factor.strides), factor
-    return [(0, None), *((each.numel, each) for each in copied)]
+    return [(0, None), *((each.numel, each) for each in (factor.distinct(2), factor))]
 
 
 def arrangement(left: Operand, right: Operand) -> tuple[Gemm, Sequence[Operand | None]] | None:
@@ -98,7 +96,7 @@ def _multiply(program: Program, ending: Ending, left: Operand, right: Operand, b
 
 def _linear(program: Program, ending: Ending, input: Operand, weight: Operand, bias: Operand | None) -> Any:
     rows = input if input.ndim > 1 else input.expand((1, *input.shape))
-    return _multiply(program, ending, rows, weight.permute([1, 0]), bias)
+    return _multiply(program, ending, rows, weight.turned(), bias)
 
 
 PRODUCTS.update(matmul=_multiply, linear=_linear)

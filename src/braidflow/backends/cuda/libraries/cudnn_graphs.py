@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -145,9 +144,8 @@ def _build(driver: Any, problem: Problem, barred: Sequence[str], modes: Sequence
 @functools.lru_cache(maxsize=1024)
 def _planned(driver: Any, problem: Problem, barred: tuple[str, ...], modes: tuple[str, ...]) -> Call | None:
     try:
-        if hasattr(type(driver), "stream"):
+        if driver.runs_libraries:
             return _build(driver, problem, barred, modes)
-        # This driver only compiles.
         graph = describe(problem)
         if not problem.operation.validation_needs_gpu:
             graph.validate()
@@ -184,5 +182,4 @@ def plan(
 
 
 def _is_supported(port: Port) -> bool:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(port.shape, port.strides))
-    return port.dtype in _TYPE_NAMES and math.prod(port.shape) > 0 and span <= _MOST_ELEMENTS
+    return port.dtype in _TYPE_NAMES and 0 < strides.span(port.shape, port.strides) <= _MOST_ELEMENTS

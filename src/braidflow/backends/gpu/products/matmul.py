@@ -22,27 +22,20 @@ def readable(program: Program, factor: Operand) -> Operand:
     element = factor_type(program, factor.dtype)
     if element is factor.dtype:
         return factor
-    distinct = [size if stride else min(size, 1) for size, stride in zip(factor.shape, factor.strides)]
-    return arranged(program, factor.window(distinct, factor.strides), factor.order, element).expand(factor.shape)
-
-
-def _inserted(operand: Operand, dim: int) -> Operand:
-    return operand.window(
-        (*operand.shape[:dim], 1, *operand.shape[dim:]), (*operand.strides[:dim], 0, *operand.strides[dim:])
-    )
+    return arranged(program, factor.distinct(), factor.order, element).expand(factor.shape)
 
 
 def _multiply(program: Program, left: Operand, right: Operand, epilogue: Epilogue) -> None:
     """`left` is (..., depth), and `right` broadcasts to (..., column, depth)."""
     shape = (*epilogue.shape, left.shape[-1])
-    contract(program, _inserted(left, -1).expand(shape), right.expand(shape), epilogue)
+    contract(program, left.inserted(-1).expand(shape), right.expand(shape), epilogue)
 
 
 @product_schedule("matmul")
 def _matmul(program: Program, ending: Ending, left: Operand, right: Operand) -> None:
     with ending(None) as epilogue:
-        turned = readable(program, right).permute([*range(right.ndim - 2), -1, -2])
-        _multiply(program, readable(program, left), _inserted(turned, -2), epilogue)
+        turned = readable(program, right).turned()
+        _multiply(program, readable(program, left), turned.inserted(-2), epilogue)
 
 
 @product_schedule("linear")
