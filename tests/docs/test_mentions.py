@@ -45,8 +45,8 @@ def check_command(line):
     words = list(itertools.dropwhile(lambda word: re.match(r"[A-Z_]+=", word), shlex.split(line, comments=True)))
     script = next((index for index, word in enumerate(words) if word.endswith(".py")), len(words))
     if script < len(words) and words[script].startswith("examples/") and words[0] in ("python", "braidflow"):
-        # This example imports libraries that only its own test can provide, and that test passes its flags.
-        if "--mock-torch" in words:
+        # Such an example imports libraries that only its own test provides, so it cannot print its help here.
+        if {"--mock-torch", "run"} & set(words[:script]):
             assert set(FLAG.findall(" ".join(words[script + 1 :]))) <= set(FLAG.findall(read(words[script])))
         else:
             assert_flags_exist(words[script + 1 :], words[script])
