@@ -38,6 +38,11 @@ def test_a_large_message_needs_no_reader_and_holds_no_file():
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
+def test_a_python_that_is_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert carried(flow.arange(3)).tolist() == [0, 1, 2]
+
+
 def test_a_closed_channel():
     first, second = channel.pair()
     first.close()

@@ -7,6 +7,7 @@ process leaves. The file holds a pickle and then the tensors' bytes, which are c
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import pickle
@@ -24,6 +25,8 @@ from braidflow.tensor import Tensor, layouts, memory
 # A socket takes a few hundred messages before its sender blocks.
 MOST_UNREAD = 64
 _HEADER_BYTES = 8
+_CLOSE_ON_EXEC = 1
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class Closed(Exception):
@@ -38,8 +41,16 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return ends
 
 
+def _memory_file() -> int:
+    # conda's Pythons are built for an old glibc, and so have no `os.memfd_create`.
+    descriptor = _LIBC.memfd_create(b"braidflow-loader", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def send(end: socket.socket, message: Any) -> None:
-    with open(os.memfd_create("braidflow-loader"), "wb") as file:
+    with open(_memory_file(), "wb") as file:
         pickler = _Pickler(file)
         pickler.dump(message)
         header = file.tell().to_bytes(_HEADER_BYTES, "little")
