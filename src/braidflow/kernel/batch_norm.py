@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from braidflow.core import dtypes
 from braidflow.kernel.math import fma, maximum, sqrt
-from braidflow.kernel.reducer import Reducer, add_states
+from braidflow.kernel.reducer import Reducer, add_states, float_zeros
 from braidflow.kernel.values import Value
 
 
@@ -23,12 +23,8 @@ def _gradient_terms(grad: Value, value: Value, mean: Value) -> list[Value]:
     return [grad, grad * (value - mean)]
 
 
-def _two_sums(element: dtypes.dtype) -> list[tuple[dtypes.dtype, int]]:
-    return [(dtypes.float64, 0)] * 2
-
-
-MOMENTS = Reducer(_two_sums, add_states, _moments)
-GRADIENT_SUMS = Reducer(_two_sums, add_states, _gradient_terms)
+MOMENTS = Reducer(float_zeros(2), add_states, _moments)
+GRADIENT_SUMS = Reducer(float_zeros(2), add_states, _gradient_terms)
 
 
 def statistics(first: Value, second: Value, pivot: Value, weight: Value, count: Value, eps: Value) -> list[Value]:

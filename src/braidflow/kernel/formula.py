@@ -61,6 +61,10 @@ class Formula(NamedTuple):
         return [*(registers[index] for index in self.stored), *itertools.chain(*terms)]
 
 
+# It stores its one input.
+STORE = Formula((), (0,))
+
+
 @functools.lru_cache(maxsize=512)
 def joint_reducer(formula: Formula) -> Reducer:
     """All the folds side by side. Its first input only gives the order of the walk."""

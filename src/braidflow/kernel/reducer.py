@@ -40,4 +40,9 @@ def wide_zero(element: dtype) -> list[tuple[dtype, int]]:
     return [(wide_type(element), 0)]
 
 
+def float_zeros(count: int) -> Callable[[dtype], list[tuple[dtype, int]]]:
+    """The identity of so many sums in float64, whatever the input's type."""
+    return lambda element: [(float64, 0)] * count
+
+
 MEAN_REDUCER = Reducer(wide_zero, add_states, finish=lambda state, count: [state[0] / count])

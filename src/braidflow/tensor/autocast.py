@@ -26,6 +26,7 @@ class DeviceTypes(collections.namedtuple("DeviceTypes", _KINDS, defaults=[None] 
     """The type that each kind of device's tensors are cast to. None leaves them as they are."""
 
     __slots__ = ()
+    cpu: dtypes.dtype | None
 
 
 def everywhere(dtype: dtypes.dtype) -> DeviceTypes:
@@ -34,7 +35,8 @@ def everywhere(dtype: dtypes.dtype) -> DeviceTypes:
 
 def where_enabled(dtype: dtypes.dtype) -> DeviceTypes:
     """This type on the devices whose autocast is on."""
-    return DeviceTypes(*[narrow and dtype for narrow in state.autocast or ()])
+    active: tuple[Any, ...] = state.autocast or ()
+    return DeviceTypes(*[narrow and dtype for narrow in active])
 
 
 @contextlib.contextmanager

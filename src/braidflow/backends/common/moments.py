@@ -14,7 +14,7 @@ from braidflow.core.dtypes import float64
 from braidflow.core.strides import dense
 from braidflow.kernel import Value
 from braidflow.kernel.math import maximum, sqrt
-from braidflow.kernel.reducer import Reducer, State, add_states
+from braidflow.kernel.reducer import Reducer, State, add_states, float_zeros
 
 
 def _deviations(value: Value, pivot: Value) -> State:
@@ -27,7 +27,7 @@ def _centred(state: State, count: Value) -> State:
     return [total / count, maximum(squares - deviation * (deviation / maximum(count, 1)), 0)]
 
 
-_MOMENTS = Reducer(lambda element: [(float64, 0)] * 3, add_states, _deviations, _centred)
+_MOMENTS = Reducer(float_zeros(3), add_states, _deviations, _centred)
 
 
 def moments(program: Program, source: Operand, dims: Sequence[int]) -> list[Operand]:

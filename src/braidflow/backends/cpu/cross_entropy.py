@@ -16,10 +16,10 @@ from braidflow.core.dtypes import arithmetic_type, dtype, float64, int64
 from braidflow.core.shapes import ceil_divide
 from braidflow.kernel import Builder, Kernel, Value, kernel
 from braidflow.kernel.math import minimum, select
-from braidflow.kernel.reducer import Reducer, add_states
+from braidflow.kernel.reducer import Reducer, add_states, float_zeros
 
 _SUM = Reducer(lambda element: [(float64, 0)], add_states)
-_RATIO = Reducer(lambda element: [(float64, 0)] * 2, add_states, finish=lambda state, count: [state[0] / state[1]])
+_RATIO = Reducer(float_zeros(2), add_states, finish=lambda state, count: [state[0] / state[1]])
 
 
 class _Form(NamedTuple):

@@ -16,7 +16,7 @@ from braidflow.core.dtypes import arithmetic_type, float64
 from braidflow.core.shapes import Shape
 from braidflow.kernel import Value
 from braidflow.kernel.math import fma, sqrt
-from braidflow.kernel.reducer import Reducer, State, add_states
+from braidflow.kernel.reducer import Reducer, State, add_states, float_zeros
 
 
 def _factors(mean: Value, squares: Value, count: Value, eps: Value, element: Any) -> State:
@@ -45,7 +45,7 @@ def _square(value: Value) -> Value:
     return value.cast(float64) * value.cast(float64)
 
 
-_SUMS = Reducer(lambda element: [(float64, 0)] * 2, add_states, _terms)
+_SUMS = Reducer(float_zeros(2), add_states, _terms)
 _MEANS = Reducer(_SUMS.identity, add_states, _terms, lambda state, count: [part / count for part in state])
 # Moments about zero, in the form that `moments` gives them.
 _SQUARES = Reducer(_SUMS.identity, add_states, lambda value: [value.builder.constant(0, float64), _square(value)])

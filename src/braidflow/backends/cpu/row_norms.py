@@ -9,18 +9,18 @@ from braidflow.backends.common.elementwise import TASK_ELEMENTS, arranged
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.common.reduction import reduce_elements
-from braidflow.core.dtypes import arithmetic_type, dtype, float64
+from braidflow.core.dtypes import arithmetic_type, dtype
 from braidflow.core.shapes import ceil_divide
 from braidflow.kernel import Builder, Pointer, Value, kernel
 from braidflow.kernel.math import fma, maximum, minimum, select, sqrt
-from braidflow.kernel.reducer import Reducer, add_states
+from braidflow.kernel.reducer import Reducer, add_states, float_zeros
 
 # Longer rows would leave the cache between passes, and need wider sums.
 LONGEST_ROW = 1 << 14
 # Rows that share one partial gradient of the parameters: enough to make it cheap, few enough to keep it accurate.
 _FEWEST_ROWS, _MOST_ROWS = 32, 256
 
-_SUMS = Reducer(lambda element: [(float64, 0)] * 2, add_states)
+_SUMS = Reducer(float_zeros(2), add_states)
 
 
 class _Form(NamedTuple):

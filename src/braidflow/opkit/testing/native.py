@@ -1,4 +1,4 @@
-"""The modes `cpu`, `opencl` and `cuda`: an ordinary call's launches, on memory whose earlier contents are known."""
+"""Every mode but the simulator: an ordinary call's launches, on memory whose earlier contents are known."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from braidflow.backends.cpu.product.tile import Tile
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Pointer, Value
-from braidflow.kernel.formula import Formula, joint_reducer
+from braidflow.kernel.formula import STORE, Formula, joint_reducer
 from braidflow.kernel.reducer import add_states
 
 # Laid out like the result; one value for each column; one value in memory; a Python number.
@@ -97,7 +97,7 @@ def rounding(program: Program, result: Operand, columns: int) -> Unwritten:
     """The result with an epilogue: its own, or else one that only rounds and stores it."""
     if isinstance(result, Unwritten):
         return result
-    form = Form(Formula((), (0,)), (), (result.dtype,))
+    form = Form(STORE, (), (result.dtype,))
     return Unwritten.like(result, Epilogue(program, form, [], [result], columns))
 
 

@@ -15,9 +15,7 @@ from braidflow.backends.drivers import driver_of
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Value
-from braidflow.kernel.formula import Formula
-
-_STORE = Formula((), (0,))
+from braidflow.kernel.formula import STORE, Formula
 
 
 def sum_type(element: dtype) -> dtype:
@@ -37,7 +35,7 @@ class Epilogue(NamedTuple):
     """The operands have the product's shape: the bias if there is one, the formula's other inputs, and its results."""
 
     operands: Sequence[Operand]
-    formula: Formula = _STORE
+    formula: Formula = STORE
     has_bias: bool = False
 
     @property
@@ -117,7 +115,7 @@ def library_result(
     """Where a library writes a product, dense in that order. The bias and the epilogue follow in one kernel."""
     with ending(order, element) as epilogue:
         operands, formula, has_bias = epilogue.biased(bias)
-        if formula == _STORE and len(operands) == 1 and operands[0].dtype is element and operands[0].is_dense(order):
+        if formula == STORE and len(operands) == 1 and operands[0].dtype is element and operands[0].is_dense(order):
             yield operands[0]
             return
         yield (result := program.temporary(epilogue.shape, element, order))
