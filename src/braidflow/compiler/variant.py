@@ -27,6 +27,21 @@ def _gradient_layout(layout: Layout) -> Layout:
     return logical(preserved_layout(layout, None, None if where.sbp is None else where.without_partial()))
 
 
+def _computed_from(outputs: Sequence[Any]) -> list[list[int]]:
+    """For each of these edges, the positions of those whose history has it."""
+    users: dict[nodes.Edge, list[int]] = {edge: [] for edge in outputs}
+    for position, (last, _) in enumerate(outputs if len(outputs) > 1 else ()):
+        seen, stack = {last}, [last]
+        while stack:
+            for edge in filter(None, stack.pop().edges):
+                if edge in users:
+                    users[edge].append(position)
+                if edge[0] not in seen:
+                    seen.add(edge[0])
+                    stack.append(edge[0])
+    return [users[edge] for edge in outputs]
+
+
 class Variant:
     def __init__(
         self, name: str, subject: str, function: Callable[..., Any], request: Request, parameters: Sequence[str]
@@ -34,6 +49,8 @@ class Variant:
         self.name = name
         # The seed of each output that requires a gradient, by position, and the input that each gradient is for.
         self.seeds: dict[int, Value] = {}
+        # For each seed, the other seeds whose gradients pass through its output inside the plan.
+        self.later: list[list[int]] = []
         leaves: list[Value] = []
         # Each gradient's meta, and whether it is sparse, and so takes two outputs.
         self._kinds: list[tuple[TensorMeta, bool]] = []
@@ -60,6 +77,9 @@ class Variant:
         for real, made, _ in list(tracer.captured.values()):
             if made._requires_grad != real._requires_grad or type(made._node) not in _UNTOUCHED:
                 tracer.refuse("changes the autograd history of an outside tensor", "use out-of-place ops on it")
+            # Such a hook is for the whole gradient, of which the plan sees only its own share.
+            if made._node is not None and made._node.hooks is not None and any(vars(made._node.hooks).values()):
+                tracer.refuse("hooks or retains the gradient of an outside tensor", "do that outside, or on a clone()")
         if any(each.retains_grad or (each.requires_grad and each.is_leaf) for each in outputs):
             tracer.refuse("hands out a tensor that is to collect its own .grad", "set that up outside it")
         roots = {position: each for position, each in enumerate(outputs) if each.requires_grad}
@@ -67,6 +87,7 @@ class Variant:
         if not roots or not wanted:
             return []
         self.seeds = {position: Value(_gradient_layout(each._layout)) for position, each in roots.items()}
+        self.later = _computed_from([history.edge_to(each) for each in roots.values()])
         seeds = [tracer.tensor(value) for value in self.seeds.values()]
         before, tracer.backward = tracer.contents(), True
         try:
@@ -141,6 +162,15 @@ class CompiledNode(nodes.Node):
             )
         saved = [each.load(self.name(), None) if type(each) is Saved else each for each in self.saved]
         return self.variant.run_backward(saved, grads)
+
+    def check_watched(self, outputs: Sequence[int], grads: nodes.Gradients) -> None:
+        for output in outputs:
+            if any(grads[later] is not None for later in self.variant.later[output]):
+                raise RuntimeError(
+                    f"the compiled {self.variant.name} computes one result from another ({self.metas[output]}), whose "
+                    "whole gradient stays in the plan, out of reach of a hook, retain_grad() and autograd.grad(). "
+                    "Call register_hook() or retain_grad() on it inside the compiled code, or do not compile that."
+                )
 
     def release(self) -> None:
         if self.saved:

@@ -37,7 +37,7 @@ class Memory:
 
     __slots__ = ("value", "whole", "nbytes", "owner", "site")
     aliases = None
-    shared = borrowed = pinned = False
+    shared = borrowed = False
 
     def __init__(self, value: Value | None, whole: Layout, owner: object, site: tuple[int, int]) -> None:
         self.value, self.whole, self.owner, self.site = value, whole, owner, site
@@ -51,8 +51,9 @@ class Memory:
             "Return it from the compiled code, or keep it as an attribute of a module."
         )
 
-    bytes = to_dlpack = wait
-    address = property(wait)
+    bytes = to_dlpack = read = read_later = wait
+    address = local = property(wait)
+    pinned = property(lambda self: False, wait)
 
 
 class _Real(float):

@@ -155,10 +155,15 @@ class Records:
         dynamic = {each.name: self._names[each.name] for each in self._signature.inputs if each.kind == "dynamic"}
         dynamic |= {f"{name}_meta": [f"{each}_meta" for each in members] for name, members in dynamic.items()}
         parameters = [flat for name in wanted if name != "position" for flat in dynamic.get(name, [name])]
+        # A caller may leave any of several outputs unused, which a rule should not have to foresee.
+        if len(self._signature.outputs) > 1 or any(each.kind == "dynamic" for each in self._signature.outputs):
+            parameters = ["filled_grads" if name in ("grad", "grads") else name for name in parameters]
 
         def call(*values: Any) -> Any:
             given: dict[str, Any] = dict(zip(parameters, values), position=position)
             given |= {name: [given[each] for each in dynamic[name]] for name in wanted if name in dynamic}
+            if grads := given.get("filled_grads"):
+                given |= {"grad": grads[0], "grads": grads}
             if "needs" in given:
                 given["needs"] = self.group(given["needs"])
             result = rule(*map(given.__getitem__, wanted))

@@ -133,17 +133,23 @@ def _conformed(node: Node, grad: Tensor, meta: TensorMeta) -> Tensor:
     return (grad.real if grad.is_complex() and not meta.dtype.is_complex else grad).to(meta.dtype)
 
 
+def _in_place_of(grad: Tensor, replacement: Tensor) -> Tensor:
+    """Ops choose their own SBPs, so a hook's result is cut like the gradient again."""
+    given, meta = replacement._layout.meta, grad._layout.meta
+    if given is meta:
+        return replacement
+    if grad.is_local or (given.shape, given.dtype, replacement.device) != (meta.shape, meta.dtype, grad.device):
+        raise RuntimeError(f"a hook has changed the gradient from {meta} to {given}")
+    return replacement.to_global(sbp=grad.sbp)
+
+
 def _run_tensor_hooks(node: Node, grads: Gradients, stores: bool) -> None:
     assert node.hooks is not None
+    node.check_watched([*(index for index, _ in node.hooks.tensor.values()), *node.hooks.retained], grads)
     for index, hook in list(node.hooks.tensor.values()):
         replacement = None if grads[index] is None else hook(grads[index])
-        if replacement is None:
-            continue
-        if _check_type("a hook's result", replacement)._layout.meta is not grads[index]._layout.meta:
-            raise RuntimeError(
-                f"a hook has changed the gradient from {grads[index]._layout.meta} to {replacement._layout.meta}"
-            )
-        grads[index] = replacement
+        if replacement is not None:
+            grads[index] = _in_place_of(grads[index], _check_type("a hook's result", replacement))
     for index, reference in node.hooks.retained.items() if stores else ():
         tensor, grad = reference(), grads[index]
         if tensor is not None and grad is not None:
@@ -225,6 +231,7 @@ def _sweep(root: Node, targets: Sequence[Edge] | None, retain_graph: bool, store
             if node.hooks is not None:
                 _run_tensor_hooks(node, grads, stores)
             if not stores and node in target_nodes:
+                node.check_watched([index for target, index in targets or () if target is node], grads)
                 captured.update({(node, index): grad for index, grad in enumerate(grads) if grad is not None})
             if any(needs) or (stores and type(node) is AccumulateGrad):
                 results = call(node, grads, needs)

@@ -3,6 +3,7 @@
 A rule's parameters are matched by name:
 
     grad, grads        the gradient of the first output; of all the outputs (None where nothing arrived)
+    filled_grads       as `grads`, with zeros where nothing arrived
     result, results    the first output; all the outputs
     statistics         the outputs after the differentiable ones, such as indices; saves no other output
     <input>            that input; for a starred name, the list of them
@@ -21,7 +22,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from braidflow._native import Handle
-from braidflow.core.meta import number_meta
+from braidflow.core.meta import Layout, number_meta
 from braidflow.core.op import Op, Rule
 from braidflow.tensor import memory
 from braidflow.tensor.nodes import Edge, Gradients, Node, already_released, changed_in_place
@@ -41,10 +42,18 @@ class Recipe(NamedTuple):
     rules: tuple[tuple[int | None, Rule, tuple[Getter, ...]], ...]
 
 
+def _filled(node: OpNode, grads: Gradients, needs: Sequence[bool]) -> Gradients:
+    return [
+        memory.allocate(Layout(meta), "backward").zero_() if grad is None and meta.dtype.is_differentiable else grad
+        for grad, meta in zip(grads, node.metas)
+    ]
+
+
 def _getter(op: Op, name: str, count: int, saved: set[int]) -> Getter:
     fixed: dict[str, Getter] = {
         "grad": lambda node, grads, needs: grads[0],
         "grads": lambda node, grads, needs: grads,
+        "filled_grads": _filled,
         "needs": lambda node, grads, needs: needs,
         "statistics": lambda node, grads, needs: node.statistics,
         "result": lambda node, grads, needs: node.result(0),
@@ -136,6 +145,7 @@ class OpNode(Node):
         ]
         return SimpleNamespace(
             attributes=self.attributes,
+            metas=self.metas,
             input_metas=self.input_metas,
             inputs=inputs,
             results=results,

@@ -86,6 +86,9 @@ class Node:
         """One gradient for each edge. An entry of `grads` is None when nothing reached that output."""
         raise NotImplementedError
 
+    def check_watched(self, outputs: Sequence[int], grads: Gradients) -> None:
+        """The user asks for the gradients of these outputs. It raises if `grads` has only a part of one."""
+
     def release(self) -> None:
         """Drops the saved tensors."""
 

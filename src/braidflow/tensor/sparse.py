@@ -71,7 +71,7 @@ class Rows:
     def wait(self, *arguments: Any) -> NoReturn:
         raise TypeError("a sparse tensor has no memory of its own; use to_dense(), or its indices and values")
 
-    bytes = to_dlpack = wait
+    bytes = to_dlpack = read = read_later = wait
     address = nbytes = whole = local = property(wait)
     pinned = property(lambda self: False, wait)
 

@@ -167,6 +167,8 @@ def checkpoint(
         # The compiler repeats the ops themselves, so the function need not run again.
         with state.tracer.recomputed():
             return function(*args, **kwargs)
+    if state.tracer is not None and preserve_rng_state:
+        state.tracer.refuse("gives checkpoint a context_fn", "leave it out, or pass preserve_rng_state=False")
     if use_reentrant or use_reentrant is None:
         if kwargs or context_fn is not None:
             raise ValueError("checkpoint: keyword arguments and context_fn need use_reentrant=False")

@@ -15,7 +15,7 @@ from braidflow._native import new_tensor
 from braidflow.graph.python.holders import MISSING
 from braidflow.graph.python.survey import PLAIN, Survey, is_users
 from braidflow.graph.tracer import Memory, Tracer
-from braidflow.tensor import Tensor
+from braidflow.tensor import Tensor, sparse
 
 
 class Call(NamedTuple):
@@ -67,6 +67,8 @@ class Templates:
             self._open.remove(id(value))
 
     def _tensor(self, tensor: Tensor, copies: bool) -> Template:
+        if tensor.is_sparse and any(type(each._storage) is Memory for each in sparse.parts(tensor)):
+            return self._sparse(tensor)
         layout, tensor = tensor._layout, self._originals.get(id(tensor), tensor)
         if tensor._storage is None and id(tensor) not in self._survey.positions:
             return lambda call: new_tensor(None, layout)
@@ -80,6 +82,12 @@ class Templates:
         position = self._outputs.setdefault(id(tensor), len(self.outputs))
         self.outputs += [tensor] * (position == len(self.outputs))
         return lambda call: call.outputs[position]
+
+    def _sparse(self, tensor: Any) -> Template:
+        """Its parts are outputs of their own, since nobody may write into them."""
+        rows, values = (self._tensor(each.detach(), copies=True) for each in sparse.parts(tensor))
+        meta, flags = tensor._layout.meta, (tensor._storage.has_gaps, tensor._storage.is_coalesced)
+        return lambda call: sparse.wrap(meta, sparse.Rows(rows(call), values(call), *flags))
 
     def _view(self, source: Tensor, view: Tensor) -> Template:
         """A view of an outside tensor stays one, so that a later write to either shows in both."""
