@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 from typing import NoReturn
 
 from braidflow import _native
@@ -13,7 +14,10 @@ from braidflow.runtime import debugging, memory, sites
 
 # The check that stands for an exception of Python's. Its value is what `keep` gave.
 KEPT = "kept", ""
-_kept: list[tuple[str, str]] = []
+_MOST_KEPT = 256
+_FORGOTTEN = "RuntimeError", f"it failed, and only the causes of the latest {_MOST_KEPT} such failures are kept"
+_kept: dict[int, tuple[str, str]] = {}
+_numbers = itertools.count()
 
 
 def worded(error: BaseException) -> tuple[str, str]:
@@ -26,9 +30,9 @@ def worded(error: BaseException) -> tuple[str, str]:
 
 
 def keep(error: BaseException) -> int:
-    if (words := worded(error)) not in _kept:
-        _kept.append(words)
-    return _kept.index(words)
+    _kept[number := next(_numbers)] = worded(error)
+    _kept.pop(number - _MOST_KEPT, None)
+    return number
 
 
 def _raise_out_of_memory(size: int, op: str, layout: Layout | None) -> NoReturn:
@@ -50,7 +54,7 @@ def raise_fault(op: str, kind: str, message: str, value: int, bound: int, site: 
     if kind == "scratch":
         _raise_out_of_memory(value, op, None)
     if kind == KEPT[0]:
-        kind, message = _kept[value]
+        kind, message = _kept.get(value, _FORGOTTEN)
     text = message.replace("{value}", str(value)).replace("{bound}", str(bound))
     where = f" on rank {world.rank()}" if world.size() > 1 else ""
     raise located(
