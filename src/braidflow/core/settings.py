@@ -45,7 +45,7 @@ class Setting(Generic[T]):
             if text := os.environ.get(name, "").strip():
                 try:
                     return self.parse(text)
-                except (ValueError, KeyError):
+                except (ValueError, KeyError, RuntimeError):
                     raise ValueError(f"{name}={text!r} is not valid: use {self.accepted}") from None
         return None
 
@@ -54,7 +54,7 @@ def byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", text.lower())
     if match is None:
         raise ValueError(text)
-    return min(int(float(match[1]) * _UNITS[match[2]]), 2**62)
+    return int(min(float(match[1]) * _UNITS[match[2]], 2**62))
 
 
 def _between(lowest: int, highest: int) -> Callable[[str], int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,7 +14,8 @@ from google.protobuf.message import DecodeError
 
 from braidflow.core.shapes import MOST_DIMENSIONS
 from braidflow.onnx.model import ModelError
-from braidflow.onnx.types import dtype_of
+from braidflow.onnx.types import DTYPES, dtype_of
+from braidflow.runtime.limits import usable_memory
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 # Protocol buffers hold no more.
@@ -53,6 +55,27 @@ def check_shape(subject: str, shape: Any, itemsize: int = 1, most: int = _MOST_T
         raise ModelError(f"{subject} declares {len(shape)} dimensions, and at most {MOST_DIMENSIONS} are supported")
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * itemsize > most:
         raise ModelError(f"{subject} declares an absurd shape, {list(shape)}")
+
+
+def check_total(graphs: Iterable[onnx.GraphProto]) -> None:
+    """A sparse or external tensor is a few bytes of the model, and any number of them may name the same data."""
+    total = 0
+    for graph in graphs:
+        attributes = [each for node in graph.node for each in node.attribute]
+        dense = [*graph.initializer, *(each.t for each in attributes if each.HasField("t"))]
+        sparse = [
+            *graph.sparse_initializer,
+            *(each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")),
+        ]
+        external = [each for each in dense if each.data_location == onnx.TensorProto.EXTERNAL]
+        sized = [("tensor", each, each.dims, _MOST_TENSOR_BYTES) for each in external]
+        sized += [("sparse tensor", each.values, each.dims, _MOST_SPARSE_BYTES) for each in sparse]
+        for kind, tensor, shape, most in sized:
+            itemsize = DTYPES[tensor.data_type].itemsize if tensor.data_type in DTYPES else 1
+            check_shape(f"the {kind} {tensor.name!r}", shape, itemsize, most)
+            total += math.prod(shape) * itemsize
+    if total and total > (memory := usable_memory()):
+        raise ModelError(f"the model's sparse and external tensors take {total} bytes, and the machine has {memory}")
 
 
 def _external_file(subject: str, location: Any, model: Path | None) -> Path:

@@ -13,6 +13,8 @@ from braidflow.onnx.model import ModelError
 
 # Functions that each call the next one twice would fill any memory.
 _MOST_NODES = 1_000_000
+# So would a few calls of one with large constants or names. The model's nodes may grow by this factor, and these bytes.
+_MOST_GROWTH, _FREE_BYTES = 16, 2**28
 
 
 def prefixes(model: onnx.ModelProto) -> Iterator[str]:
@@ -30,9 +32,16 @@ def prefixes(model: onnx.ModelProto) -> Iterator[str]:
 
 
 def instantiate(
-    function: onnx.FunctionProto, call: onnx.NodeProto, prefix: str, defaults: Iterable[Any] = ()
+    function: onnx.FunctionProto,
+    call: onnx.NodeProto,
+    prefix: str,
+    defaults: Iterable[Any] = (),
+    spend: Callable[[int], None] = lambda size: None,
 ) -> list[onnx.NodeProto]:
-    """The body, with the call's inputs, outputs and attributes. Its own names get the prefix."""
+    """The body, with the call's inputs, outputs and attributes. Its own names get the prefix.
+
+    `spend` is told the size of each thing that is copied into it.
+    """
     if any(call.input[len(function.input) :]) or any(call.output[len(function.output) :]):
         raise ModelError(f"the {structure.described(call)} has more inputs or outputs than its function")
     attributes = {each.name: each for each in (*defaults, *function.attribute_proto, *call.attribute)}
@@ -45,13 +54,15 @@ def instantiate(
 
     def renamed(name: str) -> str:
         structure.check_text([name, names.get(name, "")])
-        return names.get(name, prefix + name)
+        spend(len(result := names.get(name, prefix + name)))
+        return result
 
     body = onnx.GraphProto(node=function.node)
     # The list is made first, since the graphs that the call passes in keep their names.
     for node in list(structure.nested_nodes(body.node)):
         node.input[:], node.output[:] = [*map(renamed, node.input)], [*map(renamed, node.output)]
         node.name = f"{call.name or next(iter(call.output), '')}/{node.name or node.op_type}"
+        spend(len(node.name))
         for graph in structure.subgraphs(node):
             sparse = [each.values for each in graph.sparse_initializer]
             for each in (*graph.input, *graph.output, *graph.initializer, *graph.value_info, *sparse):
@@ -59,6 +70,7 @@ def instantiate(
         for attribute in [each for each in node.attribute if each.ref_attr_name]:
             if attribute.ref_attr_name in attributes:
                 structure.check_text([name := attribute.name])
+                spend(attributes[attribute.ref_attr_name].ByteSize())
                 attribute.CopyFrom(attributes[attribute.ref_attr_name])
                 attribute.name = name
             else:
@@ -70,16 +82,25 @@ def _key(node: onnx.NodeProto) -> tuple[str, str, str]:
     return structure.domain_of(node), node.op_type, node.overload
 
 
-def _size(nodes: Iterable[Any], functions: Mapping[Any, Any], sizes: dict[Any, int], callers: Sequence[Any]) -> int:
+def _size(
+    nodes: Iterable[Any], functions: Mapping[Any, Any], sizes: dict[Any, tuple[int, int]], callers: Sequence[Any]
+) -> tuple[int, int]:
+    """How many nodes these expand to, and the bytes of the bodies that are copied for them."""
     structure.check_depth(len(callers))
-    total = 0
+    count = copied = 0
     for key in map(_key, structure.nested_nodes(nodes)):
         if key in callers:
             raise ModelError(f"the function {key[1]!r} is recursive")
         if key in functions and key not in sizes:
-            sizes[key] = _size(functions[key].node, functions, sizes, [*callers, key])
-        total += 1 + sizes.get(key, 0)
-    return total
+            inner = _size(functions[key].node, functions, sizes, [*callers, key])
+            sizes[key] = inner[0], inner[1] + _bytes(functions[key].node)
+        inner = sizes.get(key, (0, 0))
+        count, copied = count + 1 + inner[0], copied + inner[1]
+    return count, copied
+
+
+def _bytes(messages: Iterable[Any]) -> int:
+    return sum(each.ByteSize() for each in messages)
 
 
 def _check_size(size: int) -> None:
@@ -91,6 +112,16 @@ class _Inliner:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.functions = {(structure.domain_of(each), each.name, each.overload): each for each in model.functions}
         self.opsets, self._prefixes, self._size = structure.opsets_of(model), prefixes(model), 0
+        self._body_bytes = {key: _bytes(each.node) for key, each in self.functions.items()}
+        self._spent, self._most_bytes = 0, _FREE_BYTES + _MOST_GROWTH * _bytes((*model.graph.node, *model.functions))
+
+    def check_bytes(self, size: int) -> None:
+        if size > self._most_bytes:
+            raise ModelError(f"the model's functions expand to more than {self._most_bytes} bytes")
+
+    def _spend(self, size: int) -> None:
+        self._spent += size
+        self.check_bytes(self._spent)
 
     def inline(self, graph: onnx.GraphProto, depth: int) -> None:
         nodes = [each for node in graph.node for each in self._expanded(node, depth)]
@@ -109,7 +140,8 @@ class _Inliner:
         for domain, version in structure.opsets_of(function).items():
             if self.opsets.setdefault(domain, version) != version:
                 _check_compatible(function, domain, version, self.opsets[domain])
-        body = instantiate(function, node, next(self._prefixes))
+        self._spend(self._body_bytes[_key(node)])
+        body = instantiate(function, node, next(self._prefixes), spend=self._spend)
         return [each for inner in body for each in self._expanded(inner, depth + 1)]
 
 
@@ -126,7 +158,9 @@ def _check_compatible(function: onnx.FunctionProto, domain: str, own: int, outer
 
 def inline_local(model: onnx.ModelProto) -> None:
     inliner = _Inliner(model)
-    _check_size(_size(model.graph.node, inliner.functions, {}, []))
+    count, copied = _size(model.graph.node, inliner.functions, {}, [])
+    _check_size(count)
+    inliner.check_bytes(copied)
     inliner.inline(model.graph, 0)
     model.ClearField("functions")
     model.ClearField("opset_import")

@@ -34,6 +34,7 @@ def _checked(source: files.Source) -> tuple[onnx.ModelProto, Path | None]:
     if model.functions:
         functions.inline_local(model)
     structure.put_in_order(model.graph, structure.opsets_of(model))
+    files.check_total(structure.graphs_of(model))
     return model, path
 
 

@@ -96,7 +96,7 @@ def entries(folder: Path) -> list[Entry]:
         ]
     except FileNotFoundError:
         raise ProjectError(f"{folder} has no pyproject.toml; go to the folder that `braidflow op new` made") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ProjectError(f"cannot read {path}: {error}") from None
     except AttributeError:
         found = []

@@ -15,7 +15,7 @@ from typing import IO, Any
 from braidflow.core import devices, world
 from braidflow.core.errors import OutOfMemoryError
 from braidflow.ops.storages import STORAGE_TYPES, UntypedStorage, is_storage
-from braidflow.serialization import archive, legacy, oneflow_format, ranks, unpickling
+from braidflow.serialization import archive, legacy, oneflow_format, ranks, unpickling, vocabulary
 from braidflow.serialization.files import HEAD_BYTES, FileName, FormatError, is_legacy, is_special, replacing
 from braidflow.serialization.locations import UnavailableDevice, destination
 from braidflow.serialization.pickling import Pickler
@@ -113,14 +113,20 @@ class _Storages:
         self.loaded: dict[str, UntypedStorage] = {}
 
     def __call__(self, reference: Any) -> Any:
+        if type(reference) is not tuple:
+            raise FormatError(f"a storage is described by {vocabulary.shown(reference)}")
         # The older format keeps a module's class with its source, and lets a storage be a part of another.
         if reference[0] == "module":
             return reference[1]
         _, cls, key, saved_on, count, *part = reference
         if any(each is not None for each in part):
             raise FormatError("a storage is a view of another; save the file again with PyTorch 1.0 or later")
-        if cls not in (UntypedStorage, *STORAGE_TYPES.values()) or (type(key), type(count)) != (str, int):
-            raise FormatError("a storage is not described by a type, a key and a size")
+        if cls not in (UntypedStorage, *STORAGE_TYPES.values()) or [*map(type, (key, saved_on, count))] != [
+            str,
+            str,
+            int,
+        ]:
+            raise FormatError("a storage is not described by a type, a key, a device and a size")
         record = f"data/{key}"
         size = self.reader.size_of(record)
         if count * cls.dtype.itemsize != size:
@@ -193,7 +199,10 @@ def load(
 def get_unsafe_globals_in_checkpoint(f: File) -> list[str]:
     """The names that `load` would refuse, found without running the pickle."""
     with _opened(f) as reader:
-        steps = list(pickletools.genops(reader.read("data.pkl")))
+        try:
+            steps = list(pickletools.genops(reader.read("data.pkl")))
+        except (ValueError, OverflowError) as error:
+            raise FormatError(f"{reader.name} is damaged: its pickle is malformed ({error})") from error
     if any(opcode.name == "STACK_GLOBAL" for opcode, _, _ in steps):
         raise FormatError(f"{reader.name} uses pickle protocol 4 or later, whose names are known only by running it")
     names = {unpickling.full_name(*str(text).split(" ", 1)) for opcode, text, _ in steps if opcode.name == "GLOBAL"}

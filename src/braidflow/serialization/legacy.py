@@ -12,6 +12,7 @@ import numpy as np
 from braidflow.core import dtypes
 from braidflow.ops.storages import UntypedStorage
 from braidflow.serialization import vocabulary
+from braidflow.serialization.bounded import BoundedUnpickler
 from braidflow.serialization.files import LEGACY_MARK, FormatError, fill
 
 _VERSION = 1001
@@ -34,7 +35,7 @@ class _Bounded:
 
     def __init__(self, file: IO[bytes]) -> None:
         start = file.tell()
-        self.file, self.readline, self.end = file, file.readline, file.seek(0, os.SEEK_END)
+        self.file, self.readline, self.tell, self.end = file, file.readline, file.tell, file.seek(0, os.SEEK_END)
         file.seek(start)
 
     def read(self, count: int) -> bytes:
@@ -55,7 +56,7 @@ class _Inert:
     __setstate__ = __setitem__ = extend = add = __call__
 
 
-class _Survey(pickle._Unpickler):
+class _Survey(BoundedUnpickler):
     """Only the pickle tells how large each storage's elements are, and so where the storages lie."""
 
     read: Any
@@ -75,13 +76,17 @@ class _Survey(pickle._Unpickler):
         if reference[0] == "storage":
             if reference[1].named not in vocabulary.MEANINGS:
                 raise ValueError(f"{reference[1].named} is not a supported storage")
+            self.check_keys([reference[2]])
             self.item_sizes.setdefault(reference[2], vocabulary.MEANINGS[reference[1].named].dtype.itemsize)
         return _Inert
 
     def _load_bytearray(self) -> None:
         self.append(self.read(int.from_bytes(self.read(8), "little")))
 
-    dispatch: ClassVar[Any] = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}
+    dispatch: ClassVar[Any] = {**BoundedUnpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}
+
+
+_Survey.guard(lambda self: self.spend(len(self.stack[-1])), pickle.REDUCE, pickle.NEWOBJ)
 
 
 class Reader:
@@ -107,6 +112,8 @@ class Reader:
         _Survey(source, item_sizes).load()
         self._places["data.pkl"] = start, self._file.tell() - start
         for key in _Survey(source, item_sizes).load():
+            if type(key) is not str or key not in item_sizes:
+                raise ValueError(f"it lists a storage that no tensor uses: {vocabulary.shown(key)}")
             size = int.from_bytes(source.read(_COUNT_BYTES), "little") * item_sizes[key]
             if size > source.end - self._file.tell():
                 raise EOFError(f"the file ends within a storage of {size} bytes")

@@ -67,7 +67,7 @@ class Reader:
 
     def tensor(self, name: Any, storage: Callable[[str, int, str], UntypedStorage]) -> Tensor:
         if type(name) is not str or Path(name).name != name:
-            raise FormatError(f"a tensor's path, {name!r}, is not a name within the folder")
+            raise FormatError(f"a tensor's path, {vocabulary.shown(name)}, is not a name within the folder")
         if not (found := _DESCRIPTION.fullmatch(self.read(f"{name}/meta").decode("utf-8-sig", "replace"))):
             raise FormatError(f"{name}/meta does not give a shape and a data type")
         if found[2] not in _DTYPES:

@@ -6,12 +6,15 @@ import collections
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from braidflow import nn
+from braidflow.core.devices import device
+from braidflow.core.shapes import Size
 from braidflow.ops.storages import is_storage
 from braidflow.serialization import vocabulary
+from braidflow.serialization.bounded import BoundedUnpickler
 from braidflow.serialization.files import FormatError
 from braidflow.tensor import Tensor
 
@@ -54,7 +57,7 @@ def _trusted() -> dict[str, Any]:
 # Protocol 2 spells bytes as calls. These take neither a size to allocate nor a codec to run.
 def _encode(text: str, encoding: str) -> bytes:
     if encoding != "latin1":
-        raise FormatError(f"bytes are stored in latin1, not in {encoding!r}")
+        raise FormatError(f"bytes are stored in latin1, not in {vocabulary.shown(encoding)}")
     return str.encode(text, "latin1")
 
 
@@ -77,6 +80,7 @@ _PLAIN_DATA: dict[str, Any] = {
     "_codecs.encode": _encode,
 }
 _TAKE_TENSORS = (vocabulary.parameter, vocabulary.parameter_with_state)
+_COPIED = (str, bytes, bytearray, tuple, list, set, frozenset, dict)
 
 
 def full_name(module: str, name: str) -> str:
@@ -113,11 +117,13 @@ def _is_list_of_pairs(value: Any) -> bool:
     return type(value) is list and all(type(each) in (list, tuple) and len(each) == 2 for each in value)
 
 
-class WeightsUnpickler(pickle._Unpickler):
-    """The Python unpickler, whose steps can be checked one by one; it also trusts no length that the file states."""
+def _is_method_name(name: Any) -> bool:
+    """Unpickling calls these on an object, and would call whatever an attribute put in their place."""
+    return name in ("__setstate__", "append", "extend", "add") or hasattr(collections.OrderedDict, name)
 
-    stack: list[Any]
-    metastack: list[list[Any]]
+
+class WeightsUnpickler(BoundedUnpickler):
+    """Makes only tensors and plain data, and trusts no length that the file states."""
 
     def __init__(self, file: io.BytesIO, **options: Any) -> None:
         super().__init__(file, **options)
@@ -134,24 +140,43 @@ class WeightsUnpickler(pickle._Unpickler):
         return meaning
 
     def _check_call(self, function: Any, arguments: Any) -> None:
+        called = vocabulary.shown(function)
         if type(arguments) is not tuple:
-            raise FormatError(f"it calls {function!r} without a tuple of arguments")
-        if _is_among(function, self.trusted) or _is_among(function, _TAKE_TENSORS):
+            raise FormatError(f"it calls {called} without a tuple of arguments")
+        if _is_among(function, self.trusted):
             return
         if not _is_among(function, (*_PLAIN_DATA.values(), *vocabulary.CONSTRUCTORS.values())):
-            raise FormatError(f"it calls {function!r}, which a checkpoint may only mention")
+            raise FormatError(f"it calls {called}, which a checkpoint may only mention")
         # An expanded tensor costs nothing to store, and any amount to iterate over.
-        if any(isinstance(each, Tensor) for each in arguments):
-            raise FormatError(f"it calls {function!r} on a tensor")
-        if function is collections.OrderedDict and not all(map(_is_list_of_pairs, arguments)):
-            raise FormatError("it fills an OrderedDict in a way that no save does")
+        if function not in _TAKE_TENSORS and any(isinstance(each, Tensor) for each in arguments):
+            raise FormatError(f"it calls {called} on a tensor")
+        self.spend(len(arguments) + sum(len(each) for each in arguments if isinstance(each, _COPIED)))
+        if function is collections.OrderedDict:
+            if not all(map(_is_list_of_pairs, arguments)):
+                raise FormatError("it fills an OrderedDict in a way that no save does")
+            self.check_keys(key for pairs in arguments for key, _ in pairs)
+        elif function in (set, frozenset, collections.Counter, Size):
+            if not all(isinstance(each, _COPIED) for each in arguments):
+                raise FormatError(f"it calls {called} on something that is no container")
+            self.check_keys(item for each in arguments for item in each)
+        elif function is device and not all(isinstance(each, str | int | None) for each in arguments):
+            raise FormatError("a device is not described by a name and an index")
+
+    def _check_new(self, cls: Any, arguments: Any) -> None:
+        self._check_call(cls, arguments)
+        if cls is device:
+            raise FormatError("it makes a device without a name")
 
     def _check_change(self, target: Any) -> None:
         if isinstance(target, Tensor | type) or is_storage(target):
             raise FormatError(f"it changes a {type(target).__name__} as if that were a container")
 
-    def _check_state(self, target: Any) -> None:
-        if type(target) is not collections.OrderedDict and not _is_among(type(target), self.trusted):
+    def _check_state(self, target: Any, state: Any) -> None:
+        if type(target) is collections.OrderedDict:
+            if not isinstance(state, dict) or any(map(_is_method_name, state)):
+                raise FormatError("an OrderedDict's saved attributes would replace parts of the OrderedDict itself")
+            self.spend(len(state))
+        elif not _is_among(type(target), self.trusted):
             raise FormatError(
                 f"it sets the state of a {type(target).__module__}.{type(target).__qualname__}. If you trust the file, "
                 "allow that class with serialization.safe_globals, or pass weights_only=False."
@@ -160,27 +185,18 @@ class WeightsUnpickler(pickle._Unpickler):
     def _refuse(self) -> None:
         raise FormatError("its pickle has a step that only weights_only=False allows")
 
-    dispatch = dict(pickle._Unpickler.dispatch)
+    dispatch = dict(BoundedUnpickler.dispatch)
 
 
-def _guard(check: Callable[[WeightsUnpickler], None], *opcodes: bytes) -> None:
-    def guarded(step: Callable[[Any], None]) -> Callable[[Any], None]:
-        def run(unpickler: WeightsUnpickler) -> None:
-            check(unpickler)
-            step(unpickler)
-
-        return run
-
-    for (opcode,) in opcodes:
-        WeightsUnpickler.dispatch[opcode] = guarded(WeightsUnpickler.dispatch[opcode])
-
-
-_guard(lambda self: self._check_call(*self.stack[-2:]), pickle.REDUCE, pickle.NEWOBJ)
-_guard(lambda self: self._check_state(self.stack[-2]), pickle.BUILD)
-_guard(lambda self: self._check_change(self.stack[-2]), pickle.APPEND)
-_guard(lambda self: self._check_change(self.stack[-3]), pickle.SETITEM)
-_guard(lambda self: self._check_change(self.metastack[-1][-1]), pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS)
-_guard(
+WeightsUnpickler.guard(lambda self: self._check_call(*self.stack[-2:]), pickle.REDUCE)
+WeightsUnpickler.guard(lambda self: self._check_new(*self.stack[-2:]), pickle.NEWOBJ)
+WeightsUnpickler.guard(lambda self: self._check_state(*self.stack[-2:]), pickle.BUILD)
+WeightsUnpickler.guard(lambda self: self._check_change(self.stack[-2]), pickle.APPEND)
+WeightsUnpickler.guard(lambda self: self._check_change(self.stack[-3]), pickle.SETITEM)
+WeightsUnpickler.guard(
+    lambda self: self._check_change(self.metastack[-1][-1]), pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS
+)
+WeightsUnpickler.guard(
     WeightsUnpickler._refuse,
     *(pickle.INST, pickle.OBJ, pickle.NEWOBJ_EX, pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.BYTEARRAY8),
 )

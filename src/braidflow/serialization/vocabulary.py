@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from typing import Any
 
 from braidflow.core import devices, dtypes
@@ -15,6 +16,18 @@ from braidflow.serialization.files import FormatError
 from braidflow.tensor import Tensor
 
 
+def shown(value: Any) -> str:
+    """For a message. Printing a container or a tensor from a file could take any time."""
+    if isinstance(value, str | layout):
+        return reprlib.repr(value)
+    return value.__qualname__ if callable(value) and hasattr(value, "__qualname__") else f"a {type(value).__name__}"
+
+
+def _check_options(dtype: Any, requires_grad: Any) -> None:
+    if not isinstance(dtype, dtypes.dtype | None) or not isinstance(requires_grad, int | None):
+        raise FormatError(f"a tensor has {shown(dtype)} as its dtype, and {shown(requires_grad)} as requires_grad")
+
+
 def _check_integers(*groups: Any) -> None:
     if not all(isinstance(group, tuple) and all(type(each) is int for each in group) for group in groups):
         raise FormatError("a tensor's offset, shape and strides are not all integers")
@@ -24,6 +37,7 @@ def tensor_of_dtype(
     storage: Any, offset: int, size: Any, stride: Any, requires_grad: bool, hooks: Any, dtype: Any, flags: Any = None
 ) -> Tensor:
     _check_integers((offset,), size, stride)
+    _check_options(dtype, requires_grad)
     if not is_storage(storage):
         raise FormatError(f"a tensor has a {type(storage).__name__} in place of its storage")
     if flags:
@@ -46,19 +60,23 @@ def early_tensor(storage: Any, offset: int, size: Any, stride: Any) -> Tensor:
 
 def meta_tensor(dtype: dtypes.dtype, size: Any, stride: Any, requires_grad: bool) -> Tensor:
     _check_integers(size, stride)
+    _check_options(dtype, requires_grad)
     return empty_strided(size, stride, dtype=dtype, device=devices.META, requires_grad=requires_grad)
 
 
 def layout_named(name: str) -> layout:
     if name not in [f"torch.{each.name}" for each in layout]:
-        raise FormatError(f"the layout {name!r} is not supported; call to_dense() on sparse tensors before saving")
+        raise FormatError(f"the layout {shown(name)} is not supported; call to_dense() on sparse tensors before saving")
     return layout[name.removeprefix("torch.")]
 
 
 def sparse_tensor(kind: Any, data: Any) -> Tensor:
     if kind is not layout.sparse_coo:
-        raise FormatError(f"a sparse tensor has the layout {kind}; call to_dense() on it before saving")
-    indices, values = data[:2]
+        raise FormatError(f"a sparse tensor has the layout {shown(kind)}; call to_dense() on it before saving")
+    if type(data) is not tuple or len(data) < 3:
+        raise FormatError("a sparse tensor is not described by its indices, values and size")
+    indices, values, size = data[:3]
+    _check_integers(size)
     if not all(type(each) is Tensor and not (each.is_sparse or each.requires_grad) for each in (indices, values)):
         raise FormatError("a sparse tensor's indices and values are not plain tensors")
     if indices.dtype is not dtypes.int64:
@@ -80,16 +98,19 @@ def _with_state(result: Any, state: Any) -> Any:
 
 
 def parameter(data: Tensor, requires_grad: bool, hooks: Any) -> Tensor:
+    if not isinstance(data, Tensor):
+        raise FormatError(f"a parameter has {shown(data)} in place of its tensor")
+    _check_options(None, requires_grad)
     return Parameter(data, requires_grad)
 
 
 def parameter_with_state(data: Tensor, requires_grad: bool, hooks: Any, state: Any) -> Tensor:
-    return _with_state(Parameter(data, requires_grad), state)
+    return _with_state(parameter(data, requires_grad, hooks), state)
 
 
 def tensor_of_class(rebuild: Any, cls: Any, arguments: tuple[Any, ...], state: Any) -> Tensor:
     if rebuild not in (tensor, tensor_of_dtype, meta_tensor, sparse_tensor) or not issubclass(cls, Tensor):
-        raise FormatError(f"a tensor cannot be made by {rebuild!r} as a {cls!r}")
+        raise FormatError(f"a tensor cannot be made by {shown(rebuild)} as {shown(cls)}")
     plain = rebuild(*arguments)
     return _with_state(Tensor._make_subclass(cls, plain, plain.requires_grad), state)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from braidflow.core import world
 from braidflow.distributed import groups
+from braidflow.distributed.checkpoint.index import SHARD, check
 from braidflow.serialization.files import FileName, FormatError, replacing
 
 INDEX, FORMAT, VERSION = "index.json", "braidflow sharded checkpoint", 1
-SHARD = re.compile(r"[0-9a-f]{16}-rank\d+\.shard")
 # What `replacing` leaves of our files when its process is killed.
 _UNFINISHED = re.compile(rf"\.({SHARD.pattern}|{re.escape(INDEX)})\.[0-9a-f]+\.tmp")
 
@@ -69,6 +69,7 @@ def read_index(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} is not a sharded checkpoint, as it has no {INDEX}: {remedy}")
     try:
         index = json.loads(path.read_bytes())
+        checksum = _checksum(index.get("contents")) if isinstance(index, dict) else None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is truncated or damaged: {error}") from error
     if not isinstance(index, dict) or index.get("format") != FORMAT:
@@ -77,6 +78,10 @@ def read_index(folder: Path) -> dict[str, Any]:
         raise FormatError(
             f"{path} has version {index.get('version')!r} of the format, not {VERSION}; upgrade braidflow"
         )
-    if index.get("checksum") != _checksum(index.get("contents")):
+    if index.get("checksum") != checksum:
         raise FormatError(f"{path} is damaged: its checksum does not match")
+    try:
+        check(index.get("contents"))
+    except ValueError as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
     return index["contents"]

@@ -18,7 +18,7 @@ from braidflow.distributed.checkpoint.outline import Keys, kind_of, label, resto
 from braidflow.distributed.checkpoint.stateful import Stateful
 from braidflow.nn import Module
 from braidflow.optim import Optimizer
-from braidflow.serialization.files import FileName
+from braidflow.serialization.files import FileName, FormatError
 from braidflow.serialization.ranks import together
 from braidflow.sharding.bounds import box
 from braidflow.tensor import Tensor, memory
@@ -67,7 +67,12 @@ class _Reader:
     def read(self, state_dict: Any) -> None:
         contents = folders.read_index(self.folder)
         self._entries = contents["tensors"]
-        self._into(state_dict, contents["state"], ())
+        if kind_of(contents["state"]) != "dict":
+            raise FormatError(f"the index in {self.folder} is damaged: its state is not a dict")
+        try:
+            self._into(state_dict, contents["state"], ())
+        except RecursionError:
+            raise FormatError(f"the state in {self.folder} is nested too deeply to be read") from None
 
     def _into(self, target: Any, node: Any, keys: Keys) -> Any:
         """Returns what takes the target's place: itself, if it can be changed."""
@@ -85,7 +90,7 @@ class _Reader:
         elif type(target) in (list, tuple) and kind in ("list", "tuple") and len(target) == len(node[kind]):
             return type(target)([self._into(each, node[kind][at], (*keys, at)) for at, each in enumerate(target)])
         elif _has_state(target):
-            raise RuntimeError(f"{_NAME}: the {type(target).__name__} at {label(keys)} differs from what was saved")
+            raise _different(target, keys)
         else:
             return self._value(node, None, keys)
         return target
@@ -125,8 +130,10 @@ class _Reader:
             where = Distribution(self.everyone, [split(shape.index(max(shape))) if shape else broadcast])
         if (name, where) not in self._tensors:
             meta = TensorMeta(shape, dtypes.BY_NAME[entry["dtype"]], where)
+            bounds = tuple([(0, size) for size in shape]) if where is devices.CPU else box(meta, world.rank())
+            if bounds is not None:
+                tiles.check_files(self.folder, entry["tiles"], meta.dtype.itemsize, bounds)
             tensor = self._tensors[name, where] = memory.allocate(Layout(meta), _NAME)
-            bounds = box(meta, world.rank()) if tensor.is_global else tuple([(0, size) for size in shape])
             if bounds is not None:
                 tiles.read(self.folder, entry["tiles"], memory.array_view(tensor.to_local(), write=True), bounds)
         return self._tensors[name, where]
@@ -139,6 +146,10 @@ def _has_state(value: Any) -> bool:
     return isinstance(value, Tensor | Stateful)
 
 
+def _different(target: Any, keys: Keys) -> RuntimeError:
+    return RuntimeError(f"{_NAME}: the {type(target).__name__} at {label(keys)} differs from what was saved")
+
+
 def _check_present(wanted: Any, saved: Any, keys: Keys) -> None:
     if missing := [key for key in wanted if key not in saved]:
         raise RuntimeError(f"{_NAME}: the checkpoint lacks {missing[:8]} in {label(keys)}; it has {[*saved][:8]}")
@@ -148,8 +159,17 @@ def _model_for(target: Stateful, node: Any, entries: dict[str, Any], keys: Keys)
     """The object's present state. What its `load_state_dict` would refuse is refused here, before any change."""
     present = target.state_dict()
     saved = dict(node["dict"]) if kind_of(node) == "dict" else {}
+
+    def inside(part: Any, kind: str) -> Any:
+        if kind_of(part) != kind:
+            raise _different(target, keys)
+        return dict(part[kind]) if kind == "dict" else part[kind]
+
     if isinstance(target, Module):
         _check_present(present, saved, keys)
+        inside(node, "dict")
+        for each in inside(node["metadata"], "dict").values() if node.get("metadata") else ():
+            inside(each, "dict")
         if unexpected := [key for key in saved if key not in present]:
             raise RuntimeError(
                 f"{_NAME}: the module at {label(keys)} lacks {unexpected[:8]}; give its state_dict() to load the rest"
@@ -157,16 +177,18 @@ def _model_for(target: Stateful, node: Any, entries: dict[str, Any], keys: Keys)
     if not isinstance(target, Optimizer):
         return present
     _check_present(("state", "param_groups"), saved, keys)
-    groups = [dict(group["dict"])["params"]["list"] for group in saved["param_groups"]["list"]]
+    groups = [inside(inside(group, "dict").get("params"), "list") for group in inside(saved["param_groups"], "list")]
+    if any(kind_of(position) for positions in groups for position in positions):
+        raise _different(target, keys)
     sizes, own_sizes = [*map(len, groups)], [len(group["params"]) for group in target.param_groups]
     if sizes != own_sizes:
         raise ValueError(f"{_NAME}: {label(keys)} has parameter groups of sizes {own_sizes}, but had {sizes}")
     # State that the optimizer has not made yet is read as its parameter is cut.
-    states, models = dict(saved["state"]["dict"]), {}
+    states, models = inside(saved["state"], "dict"), {}
     for positions, group in zip(groups, target.param_groups):
         for position, parameter in zip(positions, group["params"]):
-            own = states.get(position)
-            names = [(key, each["tensor"]) for key, each in own["dict"] if kind_of(each) == "tensor"] if own else []
+            own = inside(states[position], "dict") if states.get(position) else {}
+            names = [(key, each["tensor"]) for key, each in own.items() if kind_of(each) == "tensor"]
             alike = {key: parameter for key, name in names if entries[name]["shape"] == list(parameter.shape)}
             models[position] = alike | target.state.get(parameter, {})
     return {"state": models}

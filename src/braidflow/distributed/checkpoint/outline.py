@@ -75,7 +75,11 @@ def _saved(value: Any, keys: Keys) -> str:
 
 
 def restored(text: str) -> Any:
-    return serialization.load(io.BytesIO(base64.b64decode(text)))
+    try:
+        contents = base64.b64decode(text)
+    except ValueError as error:
+        raise serialization.FormatError(f"a value in the checkpoint's index is not base64: {error}") from None
+    return serialization.load(io.BytesIO(contents))
 
 
 def merged(first: Any, second: Any) -> Any:

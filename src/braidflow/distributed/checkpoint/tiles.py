@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from braidflow.distributed.checkpoint.folder import SHARD
 from braidflow.serialization.files import FormatError
 from braidflow.sharding.bounds import Box, overlap, relative, sizes
 
@@ -39,29 +39,33 @@ def write(file: IO[bytes], name: str, piece: np.ndarray, bounds: Box) -> list[di
     return entries
 
 
+def _damaged(path: Path, entry: dict[str, Any], length: int) -> FormatError:
+    return FormatError(f"the shard {path} is truncated or damaged, in the {length} bytes from {entry['offset']}")
+
+
+def check_files(folder: Path, entries: Iterable[dict[str, Any]], itemsize: int, bounds: Box) -> None:
+    """A piece is safe to allocate once its tiles are known to lie within their files."""
+    for entry in [each for each in entries if overlap(each["box"], bounds) is not None]:
+        path, length = folder / entry["file"], math.prod(sizes(entry["box"])) * itemsize
+        if not os.path.isfile(path):
+            raise FileNotFoundError(f"the shard {path} is missing; every rank must see the whole folder")
+        if entry["offset"] + length > path.stat().st_size:
+            raise _damaged(path, entry, length)
+
+
 def _contents(folder: Path, entry: dict[str, Any], length: int) -> bytes:
-    if not SHARD.fullmatch(entry["file"]):
-        raise FormatError(f"the index in {folder} names {entry['file']!r}, which is no shard's name")
-    path = folder / entry["file"]
-    if not path.is_file():
-        raise FileNotFoundError(f"the shard {path} is missing; every rank must see the whole folder")
-    with open(path, "rb") as file:
+    with open(path := folder / entry["file"], "rb") as file:
         file.seek(entry["offset"])
         contents = file.read(length)
     if len(contents) != length or zlib.crc32(contents) != entry["checksum"]:
-        raise FormatError(f"the shard {path} is truncated or damaged, in the {length} bytes from {entry['offset']}")
+        raise _damaged(path, entry, length)
     return contents
 
 
 def read(folder: Path, entries: Iterable[dict[str, Any]], piece: np.ndarray, bounds: Box) -> None:
     """Fills a piece from the tiles that overlap it."""
-    filled = 0
     for entry in entries:
-        tile = tuple(map(tuple, entry["box"]))
-        if (shared := overlap(tile, bounds)) is not None:
+        if (shared := overlap(tile := entry["box"], bounds)) is not None:
             contents = _contents(folder, entry, math.prod(sizes(tile)) * piece.itemsize)
             values = np.frombuffer(contents, piece.dtype).reshape(sizes(tile))
             piece[relative(shared, bounds)] = values[relative(shared, tile)]
-            filled += math.prod(sizes(shared))
-    if filled != piece.size:
-        raise FormatError(f"the index in {folder} is damaged: its tiles give {filled} of {piece.size} elements")

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import io
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -142,20 +143,25 @@ class Folder:
         values = _read_json(path)
 
         def array(stem: str, entry: Any) -> Any:
-            if isinstance(entry, list):
-                return [array(f"{stem}.{at}", each) for at, each in enumerate(entry)]
             if not isinstance(entry, str) or entry not in dtypes.BY_NAME:
-                raise Problem(f"{path}: {stem} must be one of {', '.join(dtypes.BY_NAME)}, but is {entry!r}")
+                raise Problem(
+                    f"{path}: {stem} must be one of {', '.join(dtypes.BY_NAME)}, but is {reprlib.repr(entry)}"
+                )
             file = path.parent / "input" / f"{stem}.npy"
             return converted(_read_array(file), dtypes.BY_NAME[entry], str(file))
 
         for each in signature.inputs:
-            if not each.is_number and values.get(each.name) is not None:
-                values[each.name] = array(each.name, values[each.name])
+            if each.is_number or (entry := values.get(each.name)) is None:
+                continue
+            if isinstance(entry, list):
+                values[each.name] = [array(f"{each.name}.{at}", item) for at, item in enumerate(entry)]
+            else:
+                values[each.name] = array(each.name, entry)
         try:
             objects = [each.name for each in signature.attributes if each.type == "object" and each.name in values]
             return Case(self._operator, values | {each: ast.literal_eval(values[each]) for each in objects})
-        except (Problem, ValueError, SyntaxError) as error:
+        # Python's parser reports deep nesting as either of the last two.
+        except (Problem, ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
             raise Problem(f"the operator refuses the arguments in {path.parent}:\n{error}") from None
 
     def _origin(self, case: Case) -> str:
