@@ -19,3 +19,8 @@ def test_frexp_and_nextafter_are_exact_at_the_edges(name):
             np.testing.assert_array_equal(ours.numpy(), wanted)
         found = flow.nextafter(flow.tensor(values[:, None]), flow.tensor(values))
         np.testing.assert_array_equal(found.numpy(), np.nextafter(values[:, None], values))
+
+
+def test_ldexp_reaches_across_the_whole_range():
+    result = flow.ldexp(flow.tensor([2.0**-100, 2.0**100, 3.0]), flow.tensor([151, -201, -1]))
+    assert result.tolist() == [2.0**51, 2.0**-101, 1.5]

@@ -199,4 +199,9 @@ def float_power(input: Tensor | float, exponent: Tensor | float) -> Tensor:
 @public(out=True, inplace=True)
 def ldexp(input: Tensor, other: Tensor) -> Tensor:
     require_operands("ldexp", "both", input, other)
-    return input * exp2(other.to(to_float("ldexp", result_type(meta_of(input), meta_of(other)))[0]))
+    exponent = other.to(to_float("ldexp", result_type(meta_of(input), meta_of(other)))[0])
+    if other.dtype.is_differentiable:
+        return input * exp2(exponent)
+    # The whole power of two may be out of range where the product is not.
+    half = (exponent.real / 2).floor()
+    return input * exp2(half) * exp2(exponent - half)
