@@ -78,16 +78,13 @@ def test_the_tensor_names_are_pytorchs():
 
 
 def test_a_library_is_adapted_as_it_is_imported(mocked, tmp_path, monkeypatch):
-    for name in ("adapted", "replaced"):
-        (tmp_path / f"{name}.py").write_text("value = 1")
+    (tmp_path / "adapted.py").write_text("value = 1")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(libraries.AFTER_IMPORT, "adapted", lambda module: setattr(module, "value", module.value + 1))
-    monkeypatch.setitem(libraries.INSTEAD_OF_IMPORT, "replaced", lambda module: setattr(module, "other", 3))
     import adapted
-    import replaced
 
-    del sys.modules["adapted"], sys.modules["replaced"]
-    assert (adapted.value, replaced.other, hasattr(replaced, "value")) == (2, 3, False)
+    del sys.modules["adapted"]
+    assert adapted.value == 2
 
 
 def test_a_plain_pickle_of_pytorchs_tensors_loads():

@@ -15,7 +15,7 @@ _TRIGGERS = "_BRAIDFLOW_MOCKED_IMPORTS"
 
 def include() -> None:
     exclude()
-    adapted = (name.partition(".")[0] for name in (*libraries.AFTER_IMPORT, *libraries.INSTEAD_OF_IMPORT))
+    adapted = (name.partition(".")[0] for name in libraries.AFTER_IMPORT)
     os.environ[_TRIGGERS] = ",".join(dict.fromkeys([*ROOTS, *adapted]))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
 

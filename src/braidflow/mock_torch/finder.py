@@ -63,17 +63,17 @@ class _Alias(importlib.abc.Loader):
 
 
 class _Adapter:
-    """A library's own loader, with another way to fill the module."""
+    """A library's own loader, which changes the module once it has run."""
 
-    def __init__(self, loader: Any, *steps: Callable[[ModuleType], None] | None) -> None:
-        self._loader, self._steps = loader, steps
+    def __init__(self, loader: Any, adapt: Callable[[ModuleType], None]) -> None:
+        self._loader, self._adapt = loader, adapt
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        for step in filter(None, self._steps):
-            step(module)
+        self._loader.exec_module(module)
+        self._adapt(module)
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -107,12 +107,11 @@ class Finder(importlib.metadata.DistributionFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if is_mocked(name):
             return self._alias(name)
-        if name not in libraries.AFTER_IMPORT and name not in libraries.INSTEAD_OF_IMPORT:
+        if name not in libraries.AFTER_IMPORT:
             return None
         spec: Any = PathFinder.find_spec(name, path)
         if spec is not None and spec.loader is not None:
-            fill = libraries.INSTEAD_OF_IMPORT.get(name, spec.loader.exec_module)
-            spec.loader = _Adapter(spec.loader, fill, libraries.AFTER_IMPORT.get(name))
+            spec.loader = _Adapter(spec.loader, libraries.AFTER_IMPORT[name])
         return spec
 
     def _alias(self, name: str) -> ModuleSpec | None:

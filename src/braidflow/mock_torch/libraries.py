@@ -70,5 +70,3 @@ AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
     "torchvision.tv_tensors._torch_function_helpers": _refuse_tv_tensor_results,
     "torchvision.tv_tensors._tv_tensor": _keep_tv_tensor_types,
 }
-# By a library module's full name: a function that fills the empty module, whose own code does not run.
-INSTEAD_OF_IMPORT: dict[str, Callable[[ModuleType], None]] = {}

@@ -47,10 +47,6 @@ def _labels(left: TensorMeta, right: TensorMeta) -> str:
     return f"{first}MK,{second}KN->{result}MN"
 
 
-def _turned(matrix: Tensor) -> Tensor:
-    return matrix.transpose(-1, -2)
-
-
 def _rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
@@ -79,8 +75,8 @@ MATMUL: Op = Op(
     ["left", "right"],
     infer=_infer,
     gradient=[
-        lambda grad, right: apply(MATMUL, (grad, _turned(right))),
-        lambda grad, left: apply(MATMUL, (_turned(left), grad)),
+        lambda grad, right: apply(MATMUL, (grad, right.transpose(-1, -2))),
+        lambda grad, left: apply(MATMUL, (left.transpose(-1, -2), grad)),
     ],
     labels=_labels,
     linear=[["left"], ["right"]],

@@ -16,6 +16,7 @@ from braidflow.core import dtypes, shapes
 from braidflow.core.shapes import Shape, per_dimension
 from braidflow.core.windows import Adaptive, Sliding, Windows
 from braidflow.ops import functional_namespace
+from braidflow.ops.families import require_tensor
 from braidflow.ops.registration import export
 from braidflow.ops.windows import MAX_POOL, RESAMPLE
 from braidflow.tensor import Tensor, apply
@@ -29,9 +30,7 @@ _LARGEST_ARGUMENT = 2**31 - 1
 
 
 def spatial_sizes(name: str, input: Tensor, rank: int, channels_may_be_empty: bool = False) -> Shape:
-    if not isinstance(input, Tensor):
-        raise TypeError(f"{name}(): argument 'input' must be Tensor, not {type(input).__name__}")
-    shape = tuple(input.shape)
+    shape = tuple(require_tensor(name, input).shape)
     if len(shape) - rank not in (1, 2) or 0 in shape[-rank - (not channels_may_be_empty) :]:
         raise RuntimeError(
             f"{name}: expected a {rank + 1}D or {rank + 2}D (batch mode) tensor in which only the batch may be empty, "

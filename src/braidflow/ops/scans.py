@@ -8,7 +8,7 @@ from braidflow.backends.drivers import widest_float
 from braidflow.core import dtypes, shapes
 from braidflow.core.op import Op, Rule
 from braidflow.ops import namespace
-from braidflow.ops.labels import letters
+from braidflow.ops.labels import reduction_labels
 from braidflow.ops.reductions import accumulated_type, numpy_keywords, require_floating, widened
 from braidflow.ops.registration import public
 from braidflow.tensor import Tensor, apply
@@ -43,10 +43,6 @@ def _logcumsumexp_gradient(grad: Tensor, input: Tensor, dim: int) -> Tensor:
 
 
 def _scan(name: str, function: np.ufunc, gradient: Rule, linear: bool = False) -> Op:
-    def labels(input: Tensor, dim: int) -> str:
-        term = "".join("_" if index == dim else label for index, label in enumerate(letters(input.ndim)))
-        return f"{term}->{term}"
-
     def reference(input: np.ndarray, dim: int) -> np.ndarray:
         floating = dtypes.from_numpy(input.dtype).is_floating_point
         return function.accumulate(input.astype(np.float64 if floating else np.int64), dim)
@@ -57,7 +53,7 @@ def _scan(name: str, function: np.ufunc, gradient: Rule, linear: bool = False) -
         ["dim"],
         infer=lambda input, dim: input,
         gradient=[gradient],
-        labels=labels,
+        labels=lambda input, dim: reduction_labels(input, (dim,), True),
         linear=[["input"]] if linear else (),
         reference=reference,
     )

@@ -211,13 +211,11 @@ XLOG1PY = _formula(
 
 def zeta(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     require_operands("zeta", "either", input, other)
-    require_tensor("zeta", other if isinstance(other, Tensor) else input)
     return call(ZETA, (input, other), (), out)
 
 
 def xlog1py(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     require_operands("xlog1py", "either", input, other)
-    require_tensor("xlog1py", other if isinstance(other, Tensor) else input)
     return call(XLOG1PY, (input, other), (), out)
 
 

@@ -6,14 +6,9 @@ from typing import Any
 
 from braidflow.core import dtypes
 from braidflow.core.op import forget_plans
+from braidflow.ops.families import require_tensor
 from braidflow.ops.registration import export, public
 from braidflow.tensor import Tensor
-
-
-def _tensor(name: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}(): the input must be a Tensor, not {type(value).__name__}")
-    return value
 
 
 @public(method=False)
@@ -23,17 +18,17 @@ def is_tensor(obj: Any) -> bool:
 
 @public(method=False)
 def numel(input: Tensor) -> int:
-    return _tensor("numel", input).numel()
+    return require_tensor("numel", input).numel()
 
 
 @public(method=False)
 def is_floating_point(input: Tensor) -> bool:
-    return _tensor("is_floating_point", input).is_floating_point()
+    return require_tensor("is_floating_point", input).is_floating_point()
 
 
 @public(method=False)
 def is_complex(input: Tensor) -> bool:
-    return _tensor("is_complex", input).is_complex()
+    return require_tensor("is_complex", input).is_complex()
 
 
 @public

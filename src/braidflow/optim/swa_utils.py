@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from braidflow.nn.modules.batchnorm import _BatchNorm
 from braidflow.nn.modules.module import Module
 from braidflow.ops import namespace as ops
-from braidflow.optim.lr_scheduler import LRScheduler
+from braidflow.optim.lr_scheduler.base import LRScheduler, check_choice, per_group
+from braidflow.optim.lr_scheduler.decay import half_cosine
 from braidflow.optim.optimizer import Optimizer
 from braidflow.runtime import tracebacks
 from braidflow.tensor import Tensor
@@ -117,15 +117,11 @@ class SWALR(LRScheduler):
         anneal_strategy: str = "cos",
         last_epoch: int = -1,
     ) -> None:
-        groups = optimizer.param_groups
-        rates = swa_lr if isinstance(swa_lr, (list, tuple)) else [swa_lr] * len(groups)
-        if len(rates) != len(groups):
-            raise ValueError(f"SWALR: swa_lr has {len(rates)} values for {len(groups)} parameter groups")
-        if anneal_strategy not in ("cos", "linear"):
-            raise ValueError(f"SWALR: anneal_strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
+        rates = per_group(optimizer, "swa_lr", swa_lr)
+        check_choice("anneal_strategy", anneal_strategy, ("cos", "linear"))
         if not isinstance(anneal_epochs, int) or anneal_epochs < 0:
             raise ValueError(f"SWALR: anneal_epochs must be an integer of at least 0, not {anneal_epochs!r}")
-        for group, rate in zip(groups, rates):
+        for group, rate in zip(optimizer.param_groups, rates):
             group["swa_lr"] = rate
         self.anneal_epochs, self._anneal_strategy = anneal_epochs, anneal_strategy
         super().__init__(optimizer, last_epoch)
@@ -133,7 +129,7 @@ class SWALR(LRScheduler):
     def _remaining(self, epoch: int) -> float:
         """The share of the way to `swa_lr` that is left."""
         done = min(max(epoch / self.anneal_epochs, 0), 1) if self.anneal_epochs else 1
-        return (1 + math.cos(math.pi * done)) / 2 if self._anneal_strategy == "cos" else 1 - done
+        return half_cosine(1, 0, done) if self._anneal_strategy == "cos" else 1 - done
 
     def get_lr(self) -> list[Any]:
         before, now = self._remaining(self._step_count - 2), self._remaining(self._step_count - 1)
