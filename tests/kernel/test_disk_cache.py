@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,3 +71,49 @@ def test_readers_never_see_half_of_a_concurrent_write(folder):
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(write_and_read, codes * 20))
     assert list(identities(folder)) == ["key"]
+
+
+def test_a_full_disk_only_costs_time(folder):
+    # Past this limit a write fails part-way, as it does on a full disk.
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    assert output_of(f"{limit}\n{PROGRAM}") == ["6.0"]
+    assert not identities(folder)
+
+
+def test_many_processes_fill_one_cold_cache(folder):
+    program = """
+        flow.manual_seed(0)
+        layer = flow.nn.Conv2d(3, 8, 3)
+        layer(flow.randn(2, 3, 9, 9)).relu().sum().backward()
+        print(*layer.weight.grad.flatten().tolist())
+    """
+    with ThreadPoolExecutor(6) as pool:
+        first, *others = pool.map(output_of, [program] * 6)
+    assert len(first) == 216 and others == [first] * 5
+    before = identities(folder)
+    assert all(disk_cache.read(name) for name in before)
+    assert output_of(program) == first and identities(folder) == before
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, lambda path: path.symlink_to("/dev/zero")])
+def test_an_entry_that_never_ends_is_a_miss(folder, make):
+    folder.mkdir()
+    make(folder / "key")
+    assert disk_cache.read("key") is None
+    disk_cache.write("key", b"code")
+    assert disk_cache.read("key") == b"code"
+
+
+def test_the_oldest_entries_go_and_other_files_stay(folder, monkeypatch):
+    names = [f"kernel_{number:032x}" for number in range(6)]
+    for name in names[:5]:
+        disk_cache.write(name, b"code")
+    others, abandoned = ["notes.txt", f"model_{'f' * 32}"], f".{'0' * 32}.partial"
+    for moment, name in enumerate([*others, abandoned, *names[:5]]):
+        if name not in names:
+            (folder / name).write_text("not an entry")
+        os.utime(folder / name, (moment, moment))
+    (folder / (unfinished := f".{'1' * 32}.partial")).touch()
+    monkeypatch.setattr(disk_cache, "_MOST_BYTES", 3 * disk_cache._BLOCK_BYTES)
+    disk_cache.write(names[5], b"code")
+    assert set(identities(folder)) == {*others, unfinished, *names[3:]}

@@ -126,6 +126,17 @@ def test_binaries_are_cached_and_damage_only_costs_time(tmp_path):
     assert builds() == "[2.0, 4.0] 1\n"
 
 
+def test_a_home_that_takes_no_cache_only_costs_time(tmp_path, monkeypatch):
+    for name in ("BRAIDFLOW_CACHE_DIR", "POCL_CACHE_DIR", "PYOPENCL_NO_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    # A file in the way stops even the superuser.
+    (tmp_path / ".cache").write_text("")
+    (scratch := tmp_path / "scratch").mkdir()
+    source = 'print((flow.ones(2).to("opencl") * 3).tolist())'
+    assert output(source, HOME=str(tmp_path), TMPDIR=str(scratch)) == "[3.0, 3.0]\n"
+    assert not list(scratch.iterdir())
+
+
 def test_the_table_of_programs_is_bounded(monkeypatch):
     monkeypatch.setattr(context, "_MOST_PROGRAMS", 2)
     monkeypatch.setattr(driver(), "_programs", {})

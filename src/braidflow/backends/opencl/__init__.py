@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from braidflow.backends.drivers import Backend
+from braidflow.backends.opencl import caches
 from braidflow.core import settings
 from braidflow.runtime.memory import human
 
@@ -17,6 +18,7 @@ class OpenCL(Backend):
         """Those of every platform, GPUs first."""
         if settings.OPENCL.get() is False:
             raise RuntimeError(f"OpenCL is turned off by {settings.OPENCL.name}; unset it, or use the CPU")
+        caches.prepare()
         try:
             import pyopencl as cl
         except ImportError as error:
