@@ -64,6 +64,7 @@ def signature_of(function):
 
 
 def _is_ours(value):
+    value = value.func if isinstance(value, functools.partial) else value
     return (getattr(value, "__module__", None) or "").startswith("braidflow")
 
 
