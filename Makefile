@@ -8,10 +8,22 @@ SYSTEM_PACKAGES := gdb qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross dat
 SYSTEM_PACKAGES += pocl-opencl-icd oclgrind
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-slow test-avx2 cuda-compile gpu-check lint stubs compatibility bench system-packages ratings libraries
+.PHONY: demo wheel docs test test-slow test-avx2 test-install cuda-compile gpu-check endurance lint stubs compatibility bench
+.PHONY: system-packages ratings libraries
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
+
+# auditwheel looks for patchelf on the PATH.
+wheel: .venv/wheel.installed
+	rm -rf build/unrepaired
+	$(BIN)/python -m build --outdir build/unrepaired
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/unrepaired/*.whl
+	cp build/unrepaired/*.tar.gz dist
+
+docs: export NO_MKDOCS_2_WARNING := 1
+docs: .venv/docs.installed
+	$(BIN)/mkdocs build --strict
 
 test: .venv/test.installed system-packages ratings libraries
 	$(BIN)/pytest -q -n auto -m "not slow and not huge and not gpu"
@@ -22,6 +34,12 @@ test-slow: .venv/test.installed system-packages ratings libraries
 test-avx2: .venv/test.installed
 	BRAIDFLOW_CPU_TARGET=avx2 $(BIN)/pytest -q -n auto --ignore tests/backends/opencl \
 		tests/kernel tests/backends tests/ops tests/optim tests/graph/test_inference.py
+
+test-install: .venv/test.installed system-packages
+	$(BIN)/python tools/check_install.py $(if $(PYTHONS),--python $(PYTHONS))
+
+endurance: .venv/test.installed system-packages
+	$(BIN)/python benchmarks/endurance.py
 
 cuda-compile: .venv/test.installed
 	$(BIN)/python -m tools.cuda_compile

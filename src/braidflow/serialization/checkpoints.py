@@ -121,11 +121,8 @@ class _Storages:
         _, cls, key, saved_on, count, *part = reference
         if any(each is not None for each in part):
             raise FormatError("a storage is a view of another; save the file again with PyTorch 1.0 or later")
-        if cls not in (UntypedStorage, *STORAGE_TYPES.values()) or [*map(type, (key, saved_on, count))] != [
-            str,
-            str,
-            int,
-        ]:
+        kinds = type(key), type(saved_on), type(count)
+        if cls not in (UntypedStorage, *STORAGE_TYPES.values()) or kinds != (str, str, int):
             raise FormatError("a storage is not described by a type, a key, a device and a size")
         record = f"data/{key}"
         size = self.reader.size_of(record)
