@@ -102,7 +102,7 @@ def compare(comparison, rounds, last_winner):
             # The first step of torch.compile is mostly compiling.
             peers.append(warmed(side, ours[0], narrow, 1 if brief and name != "torch.compile" else WARM_STEPS))
             side.seconds += [side.pace] * brief
-    fastest, peak = min(side.pace for side in peers), peak_gflops() * 1e9
+    fastest = min(side.pace for side in peers)
     with busy_process() if busy else contextlib.nullcontext():
         for turn in range(rounds):
             for side in ours if brief else ours + peers:
@@ -110,7 +110,7 @@ def compare(comparison, rounds, last_winner):
                     side.seconds += side.run(max(1, round(ROUND_SECONDS / side.pace)))["seconds"]
     for side in ours + peers:
         side.close()
-    least = min(side.report["peak"] for side in peers)
+    least, peak = min(side.report["peak"] for side in peers), peak_gflops() * 1e9
     for side, target in zip(ours, modes.values()):
         rivals = {each.name: each.seconds for each in peers if side.name != "eager" or each.name != "torch.compile"}
         memory = side.report["peak"] / least
