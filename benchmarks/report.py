@@ -25,7 +25,8 @@ LONGEST_BAR = 4
 
 def processor():
     name = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1]
-    return f"{flow.get_num_threads()} cores of {name} ({current_target().cpu}, {flow.backends.cpu.get_cpu_capability()})"
+    capability = flow.backends.cpu.get_cpu_capability()
+    return f"{flow.get_num_threads()} cores of {name} ({current_target().cpu}, {capability})"
 
 
 def machine():

@@ -1,4 +1,4 @@
-"""What check_install.py runs inside each new environment: `python installed_features.py FEATURE...`, in an empty folder.
+"""What check_install.py runs in each new environment: `python installed_features.py FEATURE...`, in an empty folder.
 
 Each function is one feature, used as a user would. It needs nothing but braidflow and the extra of the same name.
 """
