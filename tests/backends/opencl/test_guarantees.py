@@ -137,6 +137,17 @@ def test_a_home_that_takes_no_cache_only_costs_time(tmp_path, monkeypatch):
     assert not list(scratch.iterdir())
 
 
+def test_new_threads_reuse_kernel_objects(monkeypatch):
+    x, results = flow.ones(5, device="opencl"), []
+    assert (x * 3).sum().item() == 15
+    monkeypatch.setattr(context.cl, "Kernel", None)
+    for _ in range(3):
+        thread = threading.Thread(target=lambda: results.append((x * 3).sum().item()))
+        thread.start()
+        thread.join()
+    assert results == [15] * 3
+
+
 def test_the_table_of_programs_is_bounded(monkeypatch):
     monkeypatch.setattr(context, "_MOST_PROGRAMS", 2)
     monkeypatch.setattr(driver(), "_programs", {})

@@ -39,10 +39,13 @@ _NO_LOCK = contextlib.nullcontext()
 
 
 class _Compiled:
-    """Threads share the program. A kernel object holds its arguments, so each thread has its own."""
+    """Threads share the program. A kernel object holds its arguments, so a launch borrows one.
 
-    def __init__(self, program: Any, group_size: int) -> None:
-        self.program, self.group_size, self.own = program, group_size, threading.local()
+    They are kept for any thread to use, since pyopencl never frees the code that it generates for each.
+    """
+
+    def __init__(self, program: Any, group_size: int, kernel: Any) -> None:
+        self.program, self.group_size, self.idle = program, group_size, [kernel]
 
 
 class Context(Driver):
@@ -184,20 +187,21 @@ class Context(Driver):
         with self._compiling:
             if kernel.symbol not in self._programs:
                 program = self._program(kernel)
-                most = cl.Kernel(program, ENTRY).get_work_group_info(
-                    cl.kernel_work_group_info.WORK_GROUP_SIZE, self.hardware
-                )
+                first = cl.Kernel(program, ENTRY)
+                most = first.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.hardware)
                 size = kernel.group_size or (min(_GROUP_SIZE, most) if self.is_gpu else 1)
                 if len(self._programs) >= _MOST_PROGRAMS:
                     del self._programs[next(iter(self._programs))]
-                self._programs[kernel.symbol] = _Compiled(program, size)
+                self._programs[kernel.symbol] = _Compiled(program, size, first)
             return self._programs[kernel.symbol]
 
     def launch(self, compiled: _Compiled, tasks: int, arguments: Sequence[Any]) -> None:
         opencl.check_process()
-        kernel = getattr(compiled.own, "kernel", None)
-        if kernel is None:
-            kernel = compiled.own.kernel = cl.Kernel(compiled.program, ENTRY)
+        try:
+            kernel = compiled.idle.pop()
+        except IndexError:
+            with self._compiling:
+                kernel = cl.Kernel(compiled.program, ENTRY)
         for index, argument in enumerate(arguments):
             kernel.set_arg(index, argument)
         size = compiled.group_size
@@ -208,6 +212,8 @@ class Context(Driver):
         except cl.MemoryError as error:
             # Some drivers give a buffer its memory only now.
             raise OutOfMemoryError(f"can't allocate memory on {self.device} ({error}). Free some tensors.") from None
+        finally:
+            compiled.idle.append(kernel)
         if next(self._launches) % _LAUNCHES_AHEAD == 0:
             self._marks.append(event)
             self.queue.flush()

@@ -35,7 +35,7 @@ def _check_node(node: Any, tensors: dict[str, Any]) -> list[Any]:
         return value
     if type(value) is str and (keys == ["saved"] or (keys == ["tensor"] and value in tensors)):
         return []
-    if keys in (["dict"], ["dict", "metadata"]) and type(value) is list:
+    if isinstance(node, dict) and keys in (["dict"], ["dict", "metadata"]) and type(value) is list:
         if all(type(pair) is list and len(pair) == 2 and not isinstance(pair[0], dict | list) for pair in value):
             return [*(each for _, each in value), node.get("metadata")]
     raise ValueError(f"{reprlib.repr(node)} is not plain data, a container or the name of a saved tensor")
