@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import io
 import json
 import shutil
@@ -111,6 +112,8 @@ def expanding(random, folder):
     with contextlib.suppress(FormatError):
         flow.load(write_pickle(folder, EXPANDING[random.number], False))
         return
+    # The cap is for one load.
+    gc.collect()
     flow.load(write_pickle(folder, EXPANDING[random.number]))
 
 

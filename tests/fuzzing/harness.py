@@ -51,6 +51,8 @@ def _outcome(module, case, number):
 
 def _work(reader, start, stop):
     module = importlib.import_module(f"tests.fuzzing.{reader.partition('.')[0]}")
+    # Making the samples is no part of a case's time or memory.
+    getattr(module, "prepare", lambda: None)()
     resource.setrlimit(resource.RLIMIT_AS, (_status("VmSize") + MORE_ADDRESSES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The signal's own action ends the process, even within native code.

@@ -60,6 +60,10 @@ def _single_ops():
     ]
 
 
+def prepare():
+    _networks(), _single_ops()
+
+
 def _odd_array(random, array):
     array = np.array(array)
     if array.size and random.random() < 0.7:

@@ -45,7 +45,7 @@ KNOWN_CAUSES = {
 
 def node_cases():
     """ONNX takes many seconds to make them, so they are kept beside the kernels."""
-    path = Path(os.environ["BRAIDFLOW_CACHE_DIR"]).parent / f"onnx-{onnx.__version__}-node-cases.pickle"
+    path = Path(__file__).parents[2] / "build" / f"onnx-{onnx.__version__}-node-cases.pickle"
     if not path.exists():
         from onnx.backend.test.loader import load_model_tests
 
