@@ -23,12 +23,13 @@ def image_folder():
     from PIL import Image
 
     random = np.random.default_rng(0)
-    for name, colour in ("cats", 0), ("dogs", 2):
+    for name, colour in [("cats", 0), ("dogs", 2)] if flow.env.get_rank() == 0 else []:
         (folder := Path("images/train", name)).mkdir(parents=True)
         for number in range(8):
             pixels = random.integers(0, 100, (40, 48, 3), np.uint8)
             pixels[..., colour] += 150
             Image.fromarray(pixels).save(folder / f"{number}.jpg")
+    flow.comm.barrier()
 
 
 def pytorch_program():

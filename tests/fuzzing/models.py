@@ -142,4 +142,5 @@ def optimizer(random, folder):
 
 
 def is_refusal(error):
-    return isinstance(error, ModelError | OutOfMemoryError | Refused)
+    # A valid model may ask for an output that is larger than the cap, which NumPy then refuses.
+    return isinstance(error, ModelError | OutOfMemoryError | MemoryError | Refused)

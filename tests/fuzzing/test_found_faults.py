@@ -13,6 +13,7 @@ import braidflow as flow
 from braidflow.core import settings
 from braidflow.distributed import checkpoint
 from braidflow.lite import ModelError, Predictor
+from braidflow.lite.optimizing.editing import attribute
 from braidflow.onnx import files, functions
 from braidflow.opkit import project
 from braidflow.opkit.testing.problems import Problem
@@ -150,3 +151,27 @@ def test_external_tensors_cannot_repeat_their_data_past_the_memory(tmp_path, mon
     (tmp_path / "a.onnx").write_bytes(_model([], tensors).SerializeToString())
     with pytest.raises(ModelError, match="take 11000 bytes"):
         Predictor(tmp_path / "a.onnx")
+
+
+def test_a_segment_is_not_taken_for_its_whole_tensor():
+    tensor = numpy_helper.from_array(np.zeros(2, np.float32), "y")
+    tensor.segment.end = 2
+    with pytest.raises(ModelError, match="one segment"):
+        Predictor(_model([], [tensor]))
+
+
+def test_optimizing_names_the_node_whose_constants_fail(tmp_path):
+    constants = [numpy_helper.from_array(np.zeros(4, np.float32), "x"), numpy_helper.from_array(np.int64([[9]]), "at")]
+    model = _model([helper.make_node("GatherND", ["x", "at"], ["y"], "pick")], constants)
+    with pytest.raises(ModelError, match="'pick'.* index 9"):
+        flow.lite.optimize(model, tmp_path / "a.onnx")
+
+
+def test_optimizing_refuses_a_list_for_a_number():
+    with pytest.raises(ModelError, match="'epsilon' .* must be one float"):
+        attribute(helper.make_node("BatchNormalization", [], ["y"], epsilon=[1.0, 2.0]), "epsilon", 1e-5)
+
+
+def test_optimizing_refuses_what_shape_inference_refuses(tmp_path):
+    with pytest.raises(ModelError, match="not valid ONNX.*Concat"):
+        flow.lite.optimize(_model([helper.make_node("Concat", [], ["y"], axis=0)]), tmp_path / "a.onnx")

@@ -9,14 +9,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from braidflow.core import settings
 from braidflow.core.devices import CPU
 from braidflow.graph.fast_memory import plan_fast_memory
 from braidflow.graph.ir import FUSED, Computation, Node
+from braidflow.ops.creation import zeros
 from braidflow.runtime.memory import human
-from braidflow.tensor import memory
 
 Shape = tuple[int, ...]
 _RECORDS = ("layer_norm", "gelu", "scaled_dot_product_attention")
@@ -109,7 +107,7 @@ def _plan_report(graph: Any, shapes: Mapping[str, Any], fast_memory: int | None)
         before = computation.nodes
 
     session = Session(graph, CPU, observe=observe)
-    session.run({port.name: memory.from_array(np.zeros(shapes[port.name], port.dtype.numpy)) for port in graph.inputs})
+    session.run({port.name: zeros(shapes[port.name], dtype=port.dtype) for port in graph.inputs})
     yield "plan: " + ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
     yield from lines
     for plan in session.plans:

@@ -114,6 +114,8 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
     """It may be read-only, and does not keep the protocol buffer alive."""
     subject, element, shape = f"the tensor {tensor.name!r}", dtype_of(tensor.data_type), list(tensor.dims)
     check_shape(subject, shape, element.itemsize)
+    if tensor.HasField("segment"):
+        raise ModelError(f"{subject} is one segment of a larger tensor; save the model with whole tensors")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         return external_bytes(tensor, model, math.prod(shape) * element.itemsize).view(element.numpy).reshape(shape)
     try:

@@ -14,6 +14,7 @@ from braidflow.onnx import registry
 from braidflow.onnx.evaluation import Evaluator
 from braidflow.onnx.model import ModelError
 from braidflow.onnx.reading import read_model
+from braidflow.onnx.structure import described
 from braidflow.tensor import Tensor, memory
 
 
@@ -40,4 +41,8 @@ def computed(editor: Editor, node: Any, given: Mapping[str, np.ndarray] | None =
     results: dict[str, Any] = {name: getattr(scope[name], "tensor", scope[name]) for name in names}
     if not all(isinstance(each, Tensor) for each in results.values()):
         return None
-    return {name: memory.array_view(each) for name, each in results.items()}
+    try:
+        return {name: memory.array_view(each) for name, each in results.items()}
+    except (IndexError, RuntimeError) as error:
+        # Kernels report bad indices only now.
+        raise ModelError(f"the {described(node)} fails on its constant inputs: {error}") from error

@@ -12,6 +12,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from braidflow.onnx.evaluation import MOST_SHAPE_ELEMENTS
+from braidflow.onnx.model import ModelError
+from braidflow.onnx.structure import described
 
 # Before this version, every initializer had to be listed as an input.
 _FREE_INITIALIZERS = 4
@@ -25,7 +27,10 @@ def kind(node: Any) -> str:
 
 
 def attribute(node: Any, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+    value = next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+    if isinstance(default, int | float) and not isinstance(value, int | type(default)):
+        raise ModelError(f"the attribute {name!r} of the {described(node)} must be one {type(default).__name__}")
+    return value
 
 
 def optional(names: Any, position: int) -> str:
@@ -123,7 +128,10 @@ class Editor:
         for size in (size for each in model.graph.input for size in each.type.tensor_type.shape.dim):
             if size.dim_value < 0:
                 size.ClearField("dim_value")
-        inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        try:
+            inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        except (onnx.shape_inference.InferenceError, ValueError) as error:
+            raise ModelError(f"the model is not valid ONNX: {error}") from None
         return {
             each.name: tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
             for each in (*inferred.input, *inferred.value_info, *stored)

@@ -46,7 +46,7 @@ def _weights(editor: Editor, node: Any, input_scale: np.float32) -> list[Any]:
     axis = 0 if kind(node) == "Conv" or attribute(node, "transB", 0) else 1
     scales = np.abs(np.moveaxis(weight, axis, 0)).reshape(weight.shape[axis], -1).max(1).astype(np.float64) / 127
     has_bias = bias in editor.constants and tuple(editor.constants[bias].dims) == scales.shape
-    has_bias = has_bias and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+    has_bias = has_bias and attribute(node, "alpha", 1.0) == attribute(node, "beta", 1.0) == 1
     if has_bias:
         scales = np.maximum(scales, np.abs(editor.array(bias)).astype(np.float64) / input_scale / _LARGEST_BIAS)
     scales = np.maximum(scales, _SMALLEST_SCALE).astype(np.float32)
