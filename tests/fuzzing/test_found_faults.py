@@ -16,6 +16,7 @@ from braidflow.lite import ModelError, Predictor
 from braidflow.lite.optimizing.editing import attribute
 from braidflow.onnx import files, functions
 from braidflow.opkit import project
+from braidflow.opkit.testing.cases import converted
 from braidflow.opkit.testing.problems import Problem
 from braidflow.serialization import FormatError, get_unsafe_globals_in_checkpoint
 from tests.fuzzing import checkpoints, harness, typed_files
@@ -175,3 +176,17 @@ def test_optimizing_refuses_a_list_for_a_number():
 def test_optimizing_refuses_what_shape_inference_refuses(tmp_path):
     with pytest.raises(ModelError, match="not valid ONNX.*Concat"):
         flow.lite.optimize(_model([helper.make_node("Concat", [], ["y"], axis=0)]), tmp_path / "a.onnx")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("shape", [[0, 2**63 - 1, 3], [0] * 65])
+def test_an_empty_tensor_cannot_have_any_shape(tmp_path, shape, device):
+    header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    (tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(FormatError, match="a.safetensors"):
+        flow.load(tmp_path / "a.safetensors", map_location=device)
+
+
+def test_an_empty_case_too_large_for_its_type():
+    with pytest.raises(Problem, match="x has the impossible shape"):
+        converted(np.empty((0, 2**62), np.uint8), flow.float32, "x")

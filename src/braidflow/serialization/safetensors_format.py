@@ -65,7 +65,10 @@ def _read(file: Any, name: str, device: devices.device) -> Tensor:
     if entry.get_dtype() not in _DTYPES:
         raise ValueError(f"{name} has the unsupported type {entry.get_dtype()}")
     if device is devices.META:
-        return empty(entry.get_shape(), dtype=_DTYPES[entry.get_dtype()], device=device)
+        try:
+            return empty(entry.get_shape(), dtype=_DTYPES[entry.get_dtype()], device=device)
+        except RuntimeError as error:
+            raise ValueError(f"{name} has an impossible shape: {error}") from None
     return memory.from_array(file.get_tensor(name), op="load").to(device)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,6 +35,9 @@ def converted(array: np.ndarray, element: dtype, what: str) -> np.ndarray:
     """Floats are rounded, but any other type must hold the values exactly."""
     if array.dtype.kind not in "biuf" and array.dtype.name not in dtypes.BY_NAME:
         raise Problem(f"{what} must hold {element.name} numbers, but its type is {array.dtype}")
+    # Only an empty array can have such sizes.
+    if math.prod(filter(None, array.shape)) * element.itemsize >= 2**63:
+        raise Problem(f"{what} has the impossible shape {list(array.shape)}")
     with np.errstate(all="ignore"):
         result = array.astype(element.numpy, order="C")
         if not element.is_floating_point and (lost := array[result != array]).size:
