@@ -1,7 +1,9 @@
 import os
 import sys
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 # Tests keep their kernels out of the user's cache.
@@ -24,6 +26,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """A test draws the same numbers whichever tests ran before it."""
+    seed = zlib.crc32(request.node.nodeid.encode())
+    np.random.seed(seed)
+    for library in filter(None, map(sys.modules.get, ("braidflow", "torch"))):
+        library.default_generator.manual_seed(seed)
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def test_placements_and_sbps_keep_their_identity():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: flow.placement("tpu", [0]), RuntimeError, "'cpu' or 'meta'"),
+        (lambda: flow.placement("tpu", [0]), RuntimeError, "'cpu', 'cuda', 'opencl' or 'meta'"),
         (lambda: flow.placement("cpu", [0, 1]), ValueError, "no rank 1 among 1.*launch -n 2"),
         (lambda: flow.placement("cpu", [0, 0]), ValueError, "distinct"),
         (lambda: flow.placement("cpu", [[0], []]), ValueError, "equal lengths"),
