@@ -147,7 +147,8 @@ def by_layer(model):
 
 @pytest.mark.parametrize("way", [compiled, in_place, by_layer, lambda model: compiled(by_layer(model).forward)])
 def test_training(way):
-    model, twin = (small_model(nn.BatchNorm1d(6), nn.Linear(6, 6), nn.Linear(6, 6)) for _ in range(2))
+    model = small_model(nn.BatchNorm1d(6), nn.Linear(6, 6), nn.Linear(6, 6))
+    twin = copy.deepcopy(model)
     for each in (model, twin):
         each[3].weight = each[2].weight
         each[0].bias.requires_grad_(False)
