@@ -6,15 +6,14 @@ The casts are ordinary ops, so they are differentiated and traced. The function'
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from braidflow._native import Handle
 from braidflow.core import dtypes
 from braidflow.core.devices import ACCELERATORS
-from braidflow.tensor.state import state
+from braidflow.tensor.state import Scope, state
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,14 +38,9 @@ def where_enabled(dtype: dtypes.dtype) -> DeviceTypes:
     return DeviceTypes(*[narrow and dtype for narrow in active])
 
 
-@contextlib.contextmanager
-def casting_to(types: DeviceTypes | None) -> Iterator[None]:
+def casting_to(types: DeviceTypes | None) -> Scope:
     """Autocast with these narrow types, or none."""
-    outer, state.autocast = state.autocast, types
-    try:
-        yield
-    finally:
-        state.autocast = outer
+    return Scope("autocast", types)
 
 
 def is_eligible(value: Any) -> bool:

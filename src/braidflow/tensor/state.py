@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -32,10 +30,22 @@ class _State(threading.local):
 state = _State()
 
 
-@contextlib.contextmanager
-def traced_by(tracer: Tracer | None) -> Iterator[None]:
-    outer, state.tracer = state.tracer, tracer
-    try:
-        yield
-    finally:
-        state.tracer = outer
+class Scope:
+    """Sets one field of the state for a `with` block.
+
+    A generator would not do: if Ctrl-C abandoned it, it would put back a stale value whenever it was collected.
+    """
+
+    def __init__(self, field: str, value: object) -> None:
+        self._field, self._value = field, value
+
+    def __enter__(self) -> None:
+        self._outer = getattr(state, self._field)
+        setattr(state, self._field, self._value)
+
+    def __exit__(self, *exception: object) -> None:
+        setattr(state, self._field, self._outer)
+
+
+def traced_by(tracer: Tracer | None) -> Scope:
+    return Scope("tracer", tracer)

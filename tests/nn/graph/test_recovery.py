@@ -9,6 +9,10 @@ import pytest
 
 import braidflow as flow
 from braidflow import _native, nn
+from braidflow.graph.cache import compiling
+from braidflow.tensor.autocast import casting_to
+from braidflow.tensor.state import state as thread_state
+from braidflow.tensor.state import traced_by
 from tests.graph.support import (
     Trainer,
     Wrapped,
@@ -178,6 +182,17 @@ def test_a_failed_compile_leaves_the_model_usable(action, error):
     assert_close(graph.state_dict(), before)
     failing.error = None
     follows_eager(graph, optimizer)
+
+
+@pytest.mark.parametrize("scope", [traced_by, casting_to])
+def test_a_scope_that_ctrl_c_abandons_restores_nothing_later(scope):
+    with pytest.raises(KeyboardInterrupt), compiling(), scope(object()):
+        # As if the signal came just before its `__exit__`.
+        (abandoned := scope(None)).__enter__()
+        raise KeyboardInterrupt
+    del abandoned
+    gc.collect()
+    assert (thread_state.tracer, thread_state.autocast) == (None, None)
 
 
 def test_ctrl_c_at_any_moment_of_a_compile():
