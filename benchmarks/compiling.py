@@ -44,8 +44,9 @@ def rows():
         yield Row("Compiling the ResNet-50 step, empty kernel cache", [cold])
         deeper = [f"{min(in_new_process(cache, depth, 1) for _ in range(2)):.1f}" for depth in (1, 2, 5, 10)]
         yield Row("The same, full cache", warm, notes=f"{', '.join(deeper)} s with 1, 2, 5 and 10 times the blocks")
-    for count in (2, 16):
-        yield Row(f"Checking one of a graph's {count} inputs", [each / count for each in check_seconds(count)])
+    for count in (1, 16):
+        seconds = [each / count for each in check_seconds(count)]
+        yield Row(f"A graph's input check, for each tensor ({count} given)", seconds)
 
 
 if __name__ == "__main__":

@@ -127,7 +127,8 @@ def predictor(random, folder):
             return
         element = np.float32 if element is None else element.numpy
         inputs[name] = np.resize(given.get(name, 1), shape).astype(element)
-    with _calling():
+    # A valid model may ask for an output that is larger than the cap, which NumPy then refuses.
+    with _calling(), contextlib.suppress(MemoryError):
         loaded.run(inputs)
 
 
@@ -142,5 +143,4 @@ def optimizer(random, folder):
 
 
 def is_refusal(error):
-    # A valid model may ask for an output that is larger than the cap, which NumPy then refuses.
-    return isinstance(error, ModelError | OutOfMemoryError | MemoryError | Refused)
+    return isinstance(error, ModelError | OutOfMemoryError | Refused)
