@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -154,6 +155,21 @@ class Pointer(Node):
 
     def store(self, value: Any, mask: Value | None = None) -> None:
         self.builder.effect("store", self, self._converted(value), mask)
+
+    def stream(self, value: Value, mask: Value | None, wanted: Value) -> None:
+        """CPU only: a store that passes the caches by, if it is `wanted`, whole and aligned. No line is read for it."""
+        if mask is not None:
+            return self.store(value, mask)
+        passes = wanted & (self.address() & (value.lanes * self.dtype.itemsize - 1) == 0)
+        with self.builder.when(passes):
+            self.builder.effect("stream", self, self._converted(value))
+        with self.builder.when(~passes):
+            self.store(value)
+
+    def is_apart_from(self, others: Sequence[Pointer]) -> Value:
+        """CPU only: whether none of the others is the same address."""
+        apart = (self.address() != other.address() for other in others)
+        return functools.reduce(Value.__and__, apart, self.builder.constant(True, dtypes.bool))
 
     def gather(self, offsets: Value, mask: Value | None = None) -> Value:
         return self.builder.value("gather", dtypes.arithmetic_type(self.dtype), offsets.lanes, self, offsets, mask)

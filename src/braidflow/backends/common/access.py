@@ -52,12 +52,17 @@ class Cursor:
 
     def __init__(self, builder: Builder, index: int, access: Access, column_stride: Value) -> None:
         self.builder, self.kind, self.stride = builder, access.kind, column_stride
+        self.streams: Value | None = None
         name = f"operand{index}"
         if access.kind == "number":
             self.number = builder.real(name) if access.dtype.is_floating_point else builder.integer(name)
             self.number = self.number.cast(access.dtype)
         elif access.kind != "position":
             self.pointer = builder.buffer(name, access.dtype)
+
+    def stream_unless_among(self, inputs: Sequence[Cursor]) -> None:
+        """Stores then pass the caches by. In place that would cost time, since the lines are there already."""
+        self.streams = self.pointer.is_apart_from([each.pointer for each in inputs if each.kind == "unit"])
 
     def uniform(self, start: Any) -> Value | None:
         """The value, if it is the same in every column."""
@@ -80,7 +85,9 @@ class Cursor:
         return value.splat(lanes)
 
     def store(self, start: Any, column: Value, value: Value, mask: Value | None) -> None:
-        if self.kind == "unit":
+        if self.kind == "unit" and self.streams is not None:
+            (self.pointer + start + column).stream(value.splat(self.builder.lanes), mask, self.streams)
+        elif self.kind == "unit":
             (self.pointer + start + column).store(value.splat(self.builder.lanes), mask)
         else:
             (self.pointer + (start + column * self.stride)).scatter(self._steps(), value, mask)

@@ -36,6 +36,7 @@ def _elementwise(
     accesses: tuple[Access, ...],
     read_as: tuple[dtype | None, ...],
     outer_rank: int,
+    streams: bool,
 ) -> None:
     """The shape is (*outer, rows, columns), and a unit of work is a block of rows and columns. Inputs come first."""
     count = len(accesses)
@@ -46,6 +47,8 @@ def _elementwise(
     rows, columns, row_block, column_block, units, task_units = builder.integers("extents", 6)
     strides = builder.integers("strides", count * (outer_rank + 2))
     cursors = [Cursor(builder, index, access, strides[index - count]) for index, access in enumerate(accesses)]
+    for output in cursors[len(read_as) :] if streams else ():
+        output.stream_unless_among(cursors[: len(read_as)])
 
     def converted(value: Value, element: dtype | None) -> Value:
         return value if element is None else value.cast(element)
@@ -109,8 +112,9 @@ def map_elements(
     grid = [*(size for size, _ in dims[:-2]), ceil_divide(rows, row_block), ceil_divide(columns, column_block)]
     units, task_units = math.prod(grid), per_task // (row_block * column_block)
     accesses = tuple(map(describe, operands, column_strides))
+    streams = program.streams(outputs[0]) and outputs[0].is_dense(outputs[0].order)
     program.launch(
-        _elementwise(function, constants, accesses, tuple(read_as or [None] * len(inputs)), len(dims) - 2),
+        _elementwise(function, constants, accesses, tuple(read_as or [None] * len(inputs)), len(dims) - 2, streams),
         ceil_divide(units, task_units),
         grid=grid,
         extents=(rows, columns, row_block, column_block, units, task_units),

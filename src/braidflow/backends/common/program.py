@@ -18,6 +18,7 @@ from braidflow.core.devices import CPU, device
 from braidflow.core.dtypes import dtype
 from braidflow.core.meta import Layout, TensorMeta
 from braidflow.kernel import Kernel
+from braidflow.kernel.targets.processor import overflows_caches
 
 Schedule = Callable[..., Any]
 S = TypeVar("S", bound=Schedule)
@@ -154,12 +155,20 @@ class Program:
         if tasks:
             self.launches.append(Launch(kernel, tasks, scratch, [as_word(value) for value in values], patches))
 
+    @property
+    def touched_bytes(self) -> int:
+        touched = [each for each in (*self.input_layouts, *self.output_layouts) if isinstance(each, Layout)]
+        return sum(min(each.span, each.meta.numel) * each.meta.dtype.itemsize for each in touched)
+
+    def streams(self, result: Operand) -> bool:
+        """Whether a result is better written past the caches: it is large, and would leave them before it is read."""
+        is_large = overflows_caches(min(self.touched_bytes, 3 * result.numel * result.dtype.itemsize))
+        return is_large and self.device is CPU
+
     def summary(self) -> tuple[Any, ...]:
         """For odb and the profiler: the input and output shapes, the operations, and the bytes."""
         read = [each.meta for each in self.input_layouts[: len(self.inputs)] if isinstance(each, Layout)]
-        touched = [each for each in (*self.input_layouts, *self.output_layouts) if isinstance(each, Layout)]
-        size = sum(min(each.span, each.meta.numel) * each.meta.dtype.itemsize for each in touched)
-        return [meta.shape for meta in read], [meta.shape for meta in self.metas], self.operations, size
+        return [meta.shape for meta in read], [meta.shape for meta in self.metas], self.operations, self.touched_bytes
 
     def compile(self) -> Callable[[tuple[Any, ...]], Any]:
         inputs = [native_input(each, self._kinds.get(slot, Kind.READ)) for slot, each in enumerate(self.input_layouts)]

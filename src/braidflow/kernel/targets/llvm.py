@@ -86,6 +86,7 @@ class _Lowering:
         self.narrow_bits: dict[str, str] = {}
         self.numbers = itertools.count()
         self.loops: list[str] = []
+        self.ending: list[str] = []
 
     def block(self, instructions: Sequence[Instruction]) -> None:
         for opcode, result, operands, detail, body in instructions:
@@ -305,6 +306,13 @@ class _Lowering:
         else:
             self.masked("store", pointer, None, mask, value.lanes, raw)
 
+    def _stream(self, result: None, _: None, pointer: Node, value: Node) -> None:
+        raw, kind = self.narrow(value, pointer.dtype), _vector(_stored_type(pointer.dtype), value.lanes)
+        size = value.lanes * pointer.dtype.itemsize
+        self.lines.append(f"store {kind} {raw}, {self.typed(pointer)}, align {size}, !nontemporal !{{i32 1}}")
+        # Unlike other stores, these may reach memory after the news that the task has ended.
+        self.ending = ["fence seq_cst"]
+
     def _gather(self, result: Node, _: None, pointer: Node, offsets: Node, mask: Node | None) -> str:
         raw = self.masked("gather", pointer, offsets, mask, result.lanes, "zeroinitializer")
         return self.widen(raw, pointer.dtype, result.lanes)
@@ -416,6 +424,7 @@ def lower(function: Function) -> str:
             f"define i32 @{SYMBOL}(ptr noalias readonly %arguments, i64 %task, ptr %scratch, ptr %report) #0 {{",
             *lowering.allocations,
             *lowering.lines,
+            *lowering.ending,
             "ret i32 0",
             "}",
             *lowering.declarations,

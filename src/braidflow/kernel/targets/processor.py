@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,17 +61,23 @@ NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32)
 _chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 
-def _second_level_cache() -> int:
-    path = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
-    return int(path.read_text().strip().rstrip("K")) << 10 if path.exists() else Target.cache_bytes
+@functools.cache
+def _cache_bytes(level: int) -> int | None:
+    path = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size")
+    return int(path.read_text().strip().rstrip("K")) << 10 if path.exists() else None
+
+
+def overflows_caches(size: int) -> bool:
+    """Whether a pass over this many bytes pushes its own start out of the last cache, which other cores share."""
+    return size > 0.75 * (_cache_bytes(3) or math.inf)
 
 
 @functools.cache
 def host_target() -> Target:
     import llvmlite.binding as llvm
 
-    triple, features, cache = llvm.get_process_triple(), llvm.get_host_cpu_features(), _second_level_cache()
-    pairs = settings.BFLOAT16_PAIRS.get()
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    cache, pairs = _cache_bytes(2) or Target.cache_bytes, settings.BFLOAT16_PAIRS.get()
     if settings.CPU_TARGET.get() == "avx2":
         if not features.get("avx2"):
             raise RuntimeError(f"{settings.CPU_TARGET.name}=avx2, but this processor has no AVX2; unset it")

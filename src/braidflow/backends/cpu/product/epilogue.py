@@ -26,6 +26,7 @@ class Form(NamedTuple):
     formula: Formula
     inputs: tuple[tuple[Reach, dtype], ...]
     stored: tuple[dtype, ...]
+    streams: bool = False
 
     @property
     def terms(self) -> int:
@@ -48,7 +49,8 @@ class Epilogue:
     def __init__(
         self, program: Program, form: Form, inputs: Sequence[Operand], stored: Sequence[Operand], columns: int
     ) -> None:
-        self.program, self.form, self.columns = program, form, columns
+        self.program, self.columns = program, columns
+        self.form = form._replace(streams=any(map(program.streams, stored)))
         self.operands = {f"side{index}": operand for index, operand in enumerate([*inputs, *stored])}
         # Each block of rows has its own sums, so that no two tasks add to the same place.
         self.sums, self.blocks = program.temporary((0,), dtypes.float64), 0
@@ -127,6 +129,10 @@ class Finisher:
                     else pointer
                 )
         self.stored = [builder.buffer(f"side{index}", kind) for index, kind in enumerate(form.stored, len(self.sides))]
+        self.read = [side for side, (reach, _) in zip(self.sides, form.inputs) if reach == "whole"]
+        # Streaming pays for whole lines, which are not in the caches as an input already.
+        streams = form.streams and all(self.lanes * kind.itemsize >= 64 for kind in form.stored)
+        self.streams = [pointer.is_apart_from(self.read) for pointer in self.stored] if streams else None
         sums, all_columns = builder.buffer("sums", dtypes.float64), builder.integer("all_columns")
         self.sums = [
             sums + ((row_block * form.terms + term) * all_columns + first_column) for term in range(form.terms)
@@ -137,10 +143,9 @@ class Finisher:
 
     def prefetch(self, place: Callable[[Value], Value], rows: Value, column: Value) -> None:
         """The tile's lines arrive while it is computed."""
-        read = [side for side, (reach, _) in zip(self.sides, self.form.inputs) if reach == "whole"]
         for row in self.builder.range(rows):
             start = place(row) + column
-            for pointer in (*read, *self.stored):
+            for pointer in self.read if self.streams else (*self.read, *self.stored):
                 for offset in range(0, self.tile.columns, 64 // pointer.dtype.itemsize):
                     (pointer + start + offset).prefetch(level=2)
 
@@ -173,8 +178,11 @@ class Finisher:
                     for side in shared
                 ]
                 results = self.form.formula(product if addend is None else product + addend, *sides)
-                for pointer, result in zip(self.stored, results):
-                    (pointer + offset).store(result, mask)
+                for index, pointer in enumerate(self.stored):
+                    if self.streams:
+                        (pointer + offset).stream(results[index], mask, self.streams[index])
+                    else:
+                        (pointer + offset).store(results[index], mask)
                 for total, term in zip(totals, results[len(self.stored) :]):
                     total.value += term.cast(total.dtype)
             for line, total in zip(self.sums, totals):
