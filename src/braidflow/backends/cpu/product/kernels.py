@@ -3,54 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from braidflow.backends.cpu.product import packing
 from braidflow.backends.cpu.product.epilogue import Finisher, Form
-from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Lines, Reader, Tile, by_height
-from braidflow.backends.cpu.window import WindowWalker, clear
+from braidflow.backends.cpu.product.lookahead import Lookahead, SteadyLookahead
+from braidflow.backends.cpu.product.task import Task
+from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Lines, Reader, Tile, by_height, heights_for
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
 from braidflow.kernel import Builder, Pointer, Value, kernel
-from braidflow.kernel.math import dot, maximum, minimum, select, unravel
+from braidflow.kernel.math import maximum, minimum, select
 
 # Words between two panels, so that a row of all of them does not fall into one set of the cache.
 PANEL_GAP = 16
-
-
-class Task:
-    """What the kernels work out first: the task's block, its operands' addresses, and the parts of its scratch."""
-
-    def __init__(
-        self, builder: Builder, tile: Tile, window_rank: int, batch_rank: int, source: dtype, **types: dtype
-    ) -> None:
-        """`source` is the type under the window, and `types` are those of the operands."""
-        self.walker = WindowWalker(builder, window_rank)
-        rows, columns, self.run = builder.integers("extents", 3)
-        row_block, column_block, self.depth_block = builder.integers("blocks", 3)
-        self.pitch = builder.integer("pitch")
-        grid = builder.integers("grid", batch_rank + 2)
-        *batch, column_index, row_index = unravel(builder.task, grid)
-        self.first_row, self.first_column = row_index * row_block, column_index * column_block
-        self.rows = minimum(rows - self.first_row, row_block)
-        self.columns = minimum(columns - self.first_column, column_block)
-        self.batch, self.row_index, self.column_block = batch, row_index, column_block
-        # Tasks with the same identity read the same block of the right operand.
-        self.identity = 1 + builder.task // grid[-1]
-        self.shifts = {name: dot(batch, builder.integers(f"{name}_strides", batch_rank)) for name in (*types, "bias")}
-        self.operands = {name: builder.buffer(name, kind) + self.shifts[name] for name, kind in types.items()}
-        self.packed = builder.scratch(dtypes.int64)
-        kinds = (tile.dtype, dtypes.int64, tile.word, tile.dtype, tile.word)
-        self.zeros, self.table, self.panels, self.held, self.strips = (
-            (builder.scratch(tile.dtype) + at).as_type(kind) for at, kind in zip(builder.integers("regions", 5), kinds)
-        )
-        if window_rank:
-            with builder.when(self.packed[0] == 0):
-                clear(builder, self.zeros, self.run)
-        self.builder, self.dtype = builder, source
-
-    def address(self, line: Any, row: Any) -> Pointer:
-        return self.builder.pointer_at(self.table[line * self.pitch + row], self.dtype)
 
 
 @kernel
@@ -160,12 +125,20 @@ def _finish_tiles(
 
 @kernel
 def transposed_product(
-    builder: Builder, tile: Tile, element: dtype, stored: dtype, window_rank: int, batch_rank: int
+    builder: Builder,
+    tile: Tile,
+    element: dtype,
+    stored: dtype,
+    window_rank: int,
+    batch_rank: int,
+    narrow: bool,
+    in_place: bool,
 ) -> None:
     """result[row, (tap, c)] = the sum over the window's points k of left[k][row] * right[k, tap][c].
 
     The last batch dimension cuts the points into pieces, each with a result of its own. The left
     operand must step evenly from point to point. A 16-bit result is summed in scratch memory, and rounded at the end.
+    Read `in_place`, the left operand has the type of the sums, and its rows fill their last tile.
     """
     task = Task(builder, tile, window_rank, batch_rank, element, left=element, right=element, result=stored)
     points, piece, stride = builder.integer("points"), builder.integer("piece"), builder.integer("result_stride")
@@ -200,61 +173,27 @@ def transposed_product(
             )
         task.packed[0] = task.identity
         tabulate(start + depth)
-        coming = _Lookahead(task, tile, left_stride)
+        coming = (SteadyLookahead if narrow else Lookahead)(task, tile, left_stride)
         for first_row in builder.range(0, task.rows, width):
             strip, rows = left + (start * left_stride + first_row), minimum(task.rows - first_row, width)
-            # Read in place, a column of the left operand would fall into very few of the caches' sets.
-            packing.pack_rows(builder, tile.strip, task.strips, steps, _lines(strip, left_stride), depth, rows)
+            if not in_place:
+                # A column of the left operand may fall into very few of the caches' sets.
+                packing.pack_strip(builder, tile.strip, task.strips, _lines(strip, left_stride), depth, rows)
             coming.aim(strip + select(first_row + width < task.rows, width, depth * left_stride - first_row))
             for row in builder.range(0, rows, tile.rows):
-                for column in builder.range(0, task.columns, tile.columns):
-                    destination = _lines(totals + ((first_row + row) * pitch + column), pitch)
-                    panel, prefetch = task.panels + column // tile.columns * panel_size, coming.for_next_tile()
-                    for sums in by_height(builder, tile, rows - row):
-                        _prefetch_tile(tile, destination, sums.height)
-                        sums.accumulate(steps, strip_reader(task.strips + row, width), panel, prefetch)
+                reader = strip_reader(strip + row, left_stride) if in_place else strip_reader(task.strips + row, width)
+                for height in heights_for(builder, tile, rows - row):
+                    for column in builder.range(0, task.columns, tile.columns):
+                        destination = _lines(totals + ((first_row + row) * pitch + column), pitch)
+                        panel, prefetch = task.panels + column // tile.columns * panel_size, coming.for_next_tile()
+                        _prefetch_tile(tile, destination, height)
+                        sums = Accumulators(builder, tile, height)
+                        sums.accumulate(steps, reader, panel, prefetch)
                         sums.store(destination, rows - row, task.columns - column, start > first, None)
     if totals is not result:
         for row in builder.range(task.rows):
             for column, mask in builder.vectors(0, task.columns, tile.lanes):
                 (result + (row * stride + column)).store((totals + (row * pitch + column)).load(tile.lanes), mask)
-
-
-class _Lookahead:
-    """Tiles fetch what will be packed next, which would otherwise wait for each line.
-
-    A tile fetches a line of each operand at one of the points that its unrolled loop takes together.
-    """
-
-    def __init__(self, task: Task, tile: Tile, left_stride: Value) -> None:
-        self.task, self.tile, self.left_stride = task, tile, left_stride
-        self.done, self.within_strip = task.builder.variable(0), task.builder.variable(0)
-        self.count = (task.rows + (tile.rows - 1)) // tile.rows * ((task.columns + (tile.columns - 1)) // tile.columns)
-
-    def aim(self, strip: Pointer) -> None:
-        """At the left operand's next strip. The right one's next block is in the task's table."""
-        self.strip, self.within_strip.value = strip, 0
-
-    def for_next_tile(self) -> Callable[[Value], None]:
-        task, step, line = self.task, self.tile.step, 64 // self.task.dtype.itemsize
-        turn, phase = divmod(self.done.value, UNROLLED * step)
-        tap, place = divmod(
-            task.first_column + (turn * (UNROLLED * step) * task.columns // self.count & -line), task.run
-        )
-        table = task.table + ((tap + 1) * task.pitch + phase)
-        turn, phase = divmod(self.within_strip.value, UNROLLED * step)
-        # The strip's first line is often the present one's last.
-        offset = self.tile.strip.columns - 1 - turn * line
-        left = self.strip + (phase * self.left_stride + maximum(offset, 0))
-        stride = select(offset > -line, self.left_stride * step, 0)
-        self.done.value += 1
-        self.within_strip.value += 1
-
-        def prefetch(k: Value) -> None:
-            (task.builder.pointer_at(table[k * step], task.dtype) + place).prefetch(level=2)
-            (left + k * stride).prefetch(level=2)
-
-        return prefetch
 
 
 def _lines(start: Pointer, stride: Value) -> Lines:
@@ -274,8 +213,8 @@ def _last_reader(tile: Tile, lines: list[Pointer], depth: Value) -> Reader:
     return lambda row, *_: lines[row].as_type(dtypes.uint16)[depth - 1].cast(tile.word)
 
 
-def strip_reader(start: Pointer, width: int) -> Reader:
-    return lambda row, k, ahead: (start + k * width)[ahead * width + row]
+def strip_reader(start: Pointer, width: int | Value) -> Reader:
+    return lambda row, k, ahead: (start + k * width + ahead * width)[row]
 
 
 def row_prefetcher(tile: Tile, following: Pointer) -> Callable[[Value], None]:

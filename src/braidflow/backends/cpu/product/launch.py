@@ -28,6 +28,7 @@ from braidflow.kernel.targets.processor import current_target
 _PRODUCTS_PER_WORK = 16
 # In a product this shallow the epilogue's own costs count, so several tiles share them.
 _SHALLOW, _GROUPED_TILES = 128, 4
+_NARROW_TILES = 2
 
 SUM_OF_PIECES = Reducer(lambda element: [(element, 0)], add_states)
 
@@ -168,9 +169,16 @@ def multiply_transposed(
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
     program.operations += 2 * batches * rows * columns * points
     program.work += batches * rows * round_up(columns, tile.columns) * points // _PRODUCTS_PER_WORK
+    narrow = min(rows, columns) <= _NARROW_TILES * tile.columns
+    # With so few panels, packing the left operand would cost more than reading it from the second cache.
+    in_place = (
+        columns <= _NARROW_TILES * tile.columns
+        and result.dtype is tile.dtype
+        and rows % tile.rows in (0, *tile.heights)
+    )
     launch_product(
         program,
-        kernels.transposed_product(tile, result.dtype, written.dtype, window.rank, len(batch) + 1),
+        kernels.transposed_product(tile, result.dtype, written.dtype, window.rank, len(batch) + 1, narrow, in_place),
         tile,
         window,
         [*batch, Batch(pieces, result=written.strides[0])],

@@ -68,6 +68,20 @@ def pack_rows(
                 (line + whole * panel_size + offset).store(vector)
 
 
+def pack_strip(
+    builder: Builder, tile: Tile, panel: Pointer, row: Callable[[Value], Pointer], depth: Value, columns: Value
+) -> None:
+    """As `pack_rows`, for one panel."""
+    for is_whole in (True, False):
+        with builder.when((columns == tile.columns) == is_whole):
+            offsets = range(0, tile.columns, tile.lanes)
+            masks = [None if is_whole else builder.first_lanes(columns - offset, tile.lanes) for offset in offsets]
+            for k in builder.range(tile.steps(depth)):
+                load = _across(tile, row, k, depth)
+                for offset, mask in zip(offsets, masks):
+                    (panel + k * tile.columns + offset).store(load(offset, mask))
+
+
 def pack_columns(
     builder: Builder,
     tile: Tile,

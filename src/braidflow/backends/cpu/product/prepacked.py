@@ -8,8 +8,9 @@ from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.cpu.product.blocking import Blocking, block_prepacked
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
-from braidflow.backends.cpu.product.kernels import Task, row_reader
+from braidflow.backends.cpu.product.kernels import row_reader
 from braidflow.backends.cpu.product.launch import Batch, launch_product
+from braidflow.backends.cpu.product.task import Task
 from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Tile, by_height, choose_tile
 from braidflow.backends.cpu.window import Window
 from braidflow.core import dtypes

@@ -162,9 +162,13 @@ class Accumulators:
                     (destination + column).store(result.value, mask)
 
 
-def by_height(builder: Builder, tile: Tile, rows: Value) -> Iterator[Accumulators]:
+def heights_for(builder: Builder, tile: Tile, rows: Value) -> Iterator[int]:
     """Branches to the shortest tile that covers the rows that are left."""
     heights: Sequence[int] = tile.heights
     for below, height in zip([0, *heights], heights):
         with builder.when((rows > below) & (rows <= height) if height < tile.rows else rows > below):
-            yield Accumulators(builder, tile, height)
+            yield height
+
+
+def by_height(builder: Builder, tile: Tile, rows: Value) -> Iterator[Accumulators]:
+    return (Accumulators(builder, tile, height) for height in heights_for(builder, tile, rows))
