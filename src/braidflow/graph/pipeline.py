@@ -20,6 +20,7 @@ from braidflow.graph.passes.recompute import recompute_cheap_values, recompute_r
 from braidflow.graph.passes.regather import gather_at_use
 from braidflow.graph.passes.schedule import hoist_reductions, interleave_stages
 from braidflow.graph.passes.sink import sink_updates
+from braidflow.graph.passes.slopes import keep_slopes
 from braidflow.graph.passes.stages import split_into_stages
 from braidflow.graph.plan import Plan
 from braidflow.tensor.state import state
@@ -37,6 +38,7 @@ JOINT: dict[str, Pass] = {
     "layout": choose_layouts,
     "checkpoints": recompute_regions,
     "recompute": recompute_cheap_values,
+    "slopes": keep_slopes,
 }
 FINAL: dict[str, Pass] = {"dead_code": remove_dead_code, "fusion": fuse, "sink": sink_updates}
 # With global tensors, the first see what all ranks do, and the others one rank's part.

@@ -97,6 +97,20 @@ def _start(node: Node, position: int) -> _Group | None:
     return None if 0 in group.shape else group
 
 
+def _with_early_folds(nodes: Sequence[Node]) -> list[Node]:
+    """A reduction of one value goes before the first reader that would close the value's group, as a bias's does."""
+    closers: dict[Value, int] = {}
+    keys = []
+    for position, node in enumerate(nodes):
+        closer = closers.get(node.inputs[0], position) if _is_fold(node) and len(node.operands) == 1 else position
+        is_early = closer < position and (nodes[closer].backward, nodes[closer].part) == (node.backward, node.part)
+        keys.append(closer - 0.5 if is_early else position)
+        if node.op.expression is None and not _is_fold(node) and node.op.name not in _COPIES:
+            for value in node.operands:
+                closers.setdefault(value, position)
+    return [nodes[position] for position in sorted(range(len(nodes)), key=keys.__getitem__)]
+
+
 def _group(nodes: Sequence[Node]) -> list[_Group | None]:
     """The group of each node."""
     groups: list[_Group | None] = []
@@ -181,6 +195,7 @@ def _fused(group: _Group, members: Sequence[Node], escaping: set[Value]) -> Node
 
 
 def fuse(computation: Computation) -> Computation:
+    computation = computation._replace(nodes=_with_early_folds(computation.nodes))
     groups = _group(computation.nodes)
     owners = {value: group for node, group in zip(computation.nodes, groups) for value in node.outputs}
     escaping = set(computation.results)
