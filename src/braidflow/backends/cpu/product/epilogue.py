@@ -145,9 +145,10 @@ class Finisher:
         """The tile's lines arrive while it is computed."""
         for row in self.builder.range(rows):
             start = place(row) + column
-            for pointer in self.read if self.streams else (*self.read, *self.stored):
-                for offset in range(0, self.tile.columns, 64 // pointer.dtype.itemsize):
-                    (pointer + start + offset).prefetch(level=2)
+            for pointers, write in ((self.read, False), (() if self.streams else self.stored, True)):
+                for pointer in pointers:
+                    for offset in range(0, self.tile.columns, 64 // pointer.dtype.itemsize):
+                        (pointer + start + offset).prefetch(write, level=2)
 
     def finish(
         self,
