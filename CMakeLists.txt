@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOSTRIP NOMINSIZE
-  native/allocator.cpp native/pool.cpp native/profiler.cpp native/vm.cpp native/vm_control.cpp
+  native/allocator.cpp native/chain.cpp native/pool.cpp native/profiler.cpp native/vm.cpp native/vm_control.cpp
   native/python/debugging.cpp native/python/entry_point.cpp native/python/handle.cpp native/python/module.cpp
   native/python/plan.cpp native/python/storage.cpp native/python/waits.cpp)
 target_include_directories(_native PRIVATE native)

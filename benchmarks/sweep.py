@@ -1,6 +1,7 @@
 """Times the 100 most used ops against PyTorch at three sizes, compares their results, and lists the worst."""
 
 import argparse
+import os
 import re
 import statistics
 import time
@@ -10,6 +11,9 @@ import torch
 from results import Row, record
 
 import braidflow as flow
+
+# An op that is repeated in place would share a pass over memory with its own repeats.
+os.environ["BRAIDFLOW_EAGER_FUSION"] = "0"
 
 # The side of a square matrix: about a thousand, 10^5 and 4 x 10^6 elements.
 SIZES = {"small": 32, "medium": 320, "large": 2048}

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,21 @@ inline constexpr char kWatchKind[] = "FloatingPointError";
 // The kind and the message of one of a kernel's checks.
 using Failure = std::pair<std::string, std::string>;
 
+// Memory that a sweep uses, in bytes from an operand's address. A task uses only its own part of what is `in_step`.
+struct Touch {
+  int operand;
+  int64_t start, bytes;
+  bool in_step, writes;
+};
+
+// Describes a step that cannot fail and has no scratch, each of whose tasks takes the next `run` of `count` elements.
+struct Sweep {
+  int64_t count, run;
+  // The arguments that set another run, and that turn streaming stores off if zero; or -1.
+  int run_word, streams_word;
+  std::vector<Touch> touches;
+};
+
 struct Step {
   Kernel kernel;
   int64_t tasks;
@@ -53,6 +69,12 @@ struct Step {
   // (argument, operand): the operand's address or value is added to the argument.
   std::vector<std::pair<int, int>> patches;
   std::vector<Failure> failures;
+  std::optional<Sweep> sweep = {};
+
+  void bind(const std::vector<int64_t>& operands, std::vector<int64_t>& bound) const {
+    bound = arguments;
+    for (auto [argument, operand] : patches) bound[argument] += operands[operand];
+  }
 };
 
 struct Program {
@@ -76,6 +98,8 @@ struct Instruction {
   Site site = kNoSite;
   uint64_t sequence = 0;
   Clock needs{};
+  // Its one step has been run, or is being run, with an earlier instruction's last.
+  bool chained = false;
 };
 
 // Runs one step on the pool, and returns its failure, if any.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "chain.h"
 #include "profiler.h"
 #include "threads.h"
 
@@ -37,8 +38,7 @@ std::pair<std::string, Site> origin(const Instruction& instruction, size_t step)
 std::shared_ptr<Fault> run_step(const Instruction& instruction, size_t index, int own_threads) {
   const Step& step = instruction.program->steps[index];
   thread_local std::vector<int64_t> arguments;
-  arguments = step.arguments;
-  for (auto [argument, operand] : step.patches) arguments[argument] += instruction.operands[operand];
+  step.bind(instruction.operands, arguments);
   Outcome outcome = pool().run(step.kernel, arguments.data(), step.tasks, step.scratch, own_threads);
   if (outcome.status == Outcome::kDone) return nullptr;
   auto [kind, message] = outcome.check ? step.failures[outcome.check - 1] : Failure{"scratch", ""};
@@ -180,11 +180,30 @@ bool Vm::run_one(std::unique_lock<std::mutex>& lock) {
   return true;
 }
 
+// The chained instructions stay in the queue, and retire in their turn. To odb they have begun.
+bool Vm::run_chain(const Instruction& first) {
+  std::unique_lock lock(mutex_);
+  if (observed()) return false;
+  // The scheduler waits until the stream runs low, which would cut chains short.
+  release();
+  Chain chain(first);
+  for (Instruction& next : ready_[kCompute]) {
+    if (!(next.chained = chain.join(next))) break;
+    last_chained_ = next.sequence;
+  }
+  lock.unlock();
+  chain.run();
+  return true;
+}
+
 void Vm::execute(Instruction& instruction) {
+  if (instruction.chained) return;
   const Program& program = *instruction.program;
   profiler::Scope range(profiler::kRun, instruction);
   std::shared_ptr<Fault> fault = inherited_fault(instruction);
   for (size_t step = 0; !fault && step < program.steps.size(); ++step) {
+    bool leads = program.steps[step].sweep && program.steps[step].tasks > 1 && !program.tiny;
+    if (leads && run_chain(instruction)) break;
     if (!(fault = run_step(instruction, step))) continue;
     if (fault->kind == kWatchKind) {
       stop_after(instruction, std::exchange(fault, nullptr)->message);

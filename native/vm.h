@@ -96,6 +96,7 @@ class Vm {
   void begin(Stream stream);
   void take(Stream stream);
   bool run_one(std::unique_lock<std::mutex>& lock);
+  bool run_chain(const Instruction& first);
   void execute(Instruction& instruction);
   std::shared_ptr<Fault> inherited_fault(const Instruction& instruction);
   void settle(const Instruction& instruction, const std::shared_ptr<Fault>& fault);
@@ -116,7 +117,7 @@ class Vm {
   Clock awaited_{UINT64_MAX, UINT64_MAX};
   bool room_awaited_ = false, rest_awaited_ = false, started_ = false;
   Clock submitted_{};
-  uint64_t sequence_ = 0;
+  uint64_t sequence_ = 0, last_chained_ = 0;
   std::deque<std::shared_ptr<Fault>> unseen_faults_;
   std::shared_ptr<Fault> host_fault_;
 

@@ -8,7 +8,7 @@ namespace braidflow {
 // What was submitted before the scheduler stops still runs; a stopped worker only finishes what it has begun.
 void Vm::close(Gate gate) {
   std::lock_guard lock(mutex_);
-  uint64_t begun = 0;
+  uint64_t begun = last_chained_;
   for (Stream stream : {kCompute, kHost})
     begun = std::max(begun, running_[stream] ? running_[stream]->sequence : done_[stream].load());
   keepers_[gate] = std::this_thread::get_id();
@@ -76,7 +76,8 @@ bool Vm::stops_before(const Instruction& instruction) {
   const std::string& op = instruction.program->name;
   // A fused kernel's name is its ops' names, joined by "+".
   auto names = [&](const std::string& name) { return ("+" + op + "+").find("+" + name + "+") != std::string::npos; };
-  if (instruction.sequence <= excused_ || std::none_of(breakpoints_.begin(), breakpoints_.end(), names)) return false;
+  if (instruction.sequence <= std::max(excused_, last_chained_)) return false;
+  if (std::none_of(breakpoints_.begin(), breakpoints_.end(), names)) return false;
   halt(instruction.sequence - 1, {"breakpoint", op, instruction.site, instruction.sequence});
   return true;
 }
@@ -106,7 +107,7 @@ std::vector<std::pair<Instruction, bool>> Vm::unfinished() {
   for (Stream stream : {kCompute, kHost}) {
     if (running_[stream]) found.emplace_back(*running_[stream], true);
     for (auto* queue : {&ready_[stream], &pending_[stream]})
-      for (auto& instruction : *queue) found.emplace_back(instruction, false);
+      for (auto& instruction : *queue) found.emplace_back(instruction, instruction.chained);
   }
   std::sort(found.begin(), found.end(), [](auto& one, auto& other) { return one.first.sequence < other.first.sequence; });
   return found;

@@ -20,6 +20,7 @@ using Shapes = std::vector<std::vector<int64_t>>;
 using Output = std::pair<nb::object, size_t>;
 using StepFields = std::tuple<uintptr_t, int64_t, size_t, std::vector<int64_t>, std::vector<std::pair<int, int>>,
                               std::vector<Failure>>;
+using TouchFields = std::tuple<int, int64_t, int64_t, bool, bool>;
 // Name, site, count of steps, input and output shapes, operations, bytes.
 using PartFields = std::tuple<std::string, Site, size_t, Shapes, Shapes, double, double>;
 
@@ -68,6 +69,12 @@ struct Plan {
       program->parts.emplace_back(std::make_shared<Program>(std::move(part)), site);
       step += count;
     }
+  }
+
+  void end_in_sweep(int64_t count, int64_t run, int run_word, int streams_word, std::vector<TouchFields> touches) {
+    Sweep& sweep = program->steps.back().sweep.emplace(Sweep{count, run, run_word, streams_word, {}});
+    for (auto [operand, start, bytes, in_step, writes] : touches)
+      sweep.touches.push_back({operand, start, bytes, in_step, writes});
   }
 
   // A graph is compiled on the assumption that what it writes is no other input's memory.
@@ -207,6 +214,7 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<std::string, std::vector<Input>, std::vector<Output>, std::vector<size_t>, std::vector<StepFields>,
                     bool, Shapes, Shapes, double, double>())
       .def("divide", &Plan::divide)
+      .def("end_in_sweep", &Plan::end_in_sweep)
       .def("run", &Plan::run);
 }
 

@@ -1,11 +1,16 @@
 """What the passes and the memory planner make of typical programs."""
 
+import copy
+from unittest import mock
+
 import pytest
 
 import braidflow as flow
 from braidflow import nn
+from braidflow.graph import pipeline
 from braidflow.graph.lowering import lower
-from tests.graph.support import Trainer, assert_close
+from braidflow.graph.passes.slopes import keep_slopes
+from tests.graph.support import Trainer, assert_close, compiled, eager_step
 
 
 class Function(nn.Graph):
@@ -54,6 +59,32 @@ def test_a_training_step_is_one_native_call_that_copies_no_state():
     assert plan.segment_count == 1
     assert (names.count("convolution+batch_norm_moments"), names.count("fused_update")) == (20, 1)
     assert names.count("copy") <= 3
+
+
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [(nn.GELU(), "gelu"), (nn.GELU("tanh"), "gelu_tanh"), (nn.SiLU(), "silu"), (nn.Mish(), "mish")],
+    ids=str,
+)
+def test_a_slope_is_computed_beside_its_activation_and_a_bias_is_summed_in_its_product(layer, name):
+    model = nn.Sequential(nn.Linear(8, 40), layer, nn.Linear(40, 5))
+    twin, inputs, labels = copy.deepcopy(model), flow.randn(30, 8) * 3, flow.randint(5, (30,))
+    plan = plan_of(Trainer(model, flow.optim.SGD(model.parameters(), 0.5)), inputs, labels)
+    eager_step(twin, flow.optim.SGD(twin.parameters(), 0.5), inputs, labels)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert {f"linear+{name}_backward+{name}", "linear+mul+sum"} <= {node.name for node in plan.computation.nodes}
+
+
+def test_an_input_that_the_backward_pass_needs_anyway_keeps_no_slope():
+    def function(x):
+        y = x * 2
+        return nn.functional.gelu(y) * y + nn.functional.silu(x) + nn.functional.mish(x + 1).square()
+
+    x = flow.randn(50, requires_grad=True)
+    with mock.patch.dict(pipeline.JOINT, slopes=lambda given: seen.append(keep_slopes(given)) or seen[-1]):
+        seen = []
+        assert_close(*(flow.autograd.grad(each(x).sum(), x) for each in (compiled(function), function)))
+    assert [node.name for node in seen[0].nodes if "_backward" in node.name and not node.backward] == ["mish_backward"]
 
 
 def test_the_arena_does_not_grow_with_depth():

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "allocator.h"
+#include "chain.h"
 #include "profiler.h"
 #include "vm.h"
 
@@ -33,6 +34,41 @@ int32_t add(const int64_t* arguments, int64_t task, char* scratch, int64_t* repo
   return 0;
 }
 
+// The same without scratch memory or failures. Its tasks take as many elements as the last argument says.
+int32_t sweep(const int64_t* arguments, int64_t task, char*, int64_t*) {
+  auto *destination = reinterpret_cast<int64_t*>(arguments[0]), *source = reinterpret_cast<int64_t*>(arguments[1]);
+  for (int64_t index = task * arguments[4]; index < std::min((task + 1) * arguments[4], arguments[3]); ++index)
+    destination[index] = source[index] + arguments[2];
+  return 0;
+}
+
+Step sweep_step(int64_t count, int64_t amount, int64_t run) {
+  Sweep described{count, run, 4, -1, {{0, 0, count * 8, true, true}, {1, 0, count * 8, true, false}}};
+  return {sweep, (count + run - 1) / run, 0, {0, 0, amount, count, run}, {{0, 0}, {1, 1}}, {}, described};
+}
+
+void check_chains() {
+  std::vector<int64_t> memory(400);
+  auto on = [&](int64_t destination, int64_t source, int64_t count = 100, int64_t run = 30) {
+    Instruction instruction;
+    instruction.program = std::make_shared<Program>(Program{"add", {sweep_step(count, 1, run)}});
+    instruction.operands = {int64_t(&memory[destination]), int64_t(&memory[source])};
+    return instruction;
+  };
+  Instruction first = on(100, 0);
+  Chain chain(first);
+  REQUIRE(!chain.join(on(300, 200)));
+  REQUIRE(!chain.join(on(300, 101)));
+  REQUIRE(!chain.join(on(1, 100)));
+  REQUIRE(!chain.join(on(200, 100, 90)));
+  REQUIRE(!chain.join(on(300, 100, 5)));
+  REQUIRE(chain.join(on(300, 0, 5)));
+  REQUIRE(chain.join(on(200, 100, 100, 7)));
+  REQUIRE(chain.join(on(0, 200)));
+  chain.run();
+  REQUIRE(std::count(&memory[0], &memory[100], 3) == 100 && memory[199] == 1 && memory[304] == 1);
+}
+
 template <typename Wait>
 void wait(Lock& lock, Wait briefly) {
   lock.unlock();
@@ -59,6 +95,7 @@ void submit_add(Lock& lock, Array& destination, Array* source, int64_t amount, M
   if (vm().full()) wait(lock, [] { return vm().wait_briefly_for_room(); });
   int64_t tasks = (destination.count + kTaskElements - 1) / kTaskElements;
   Step step{add, tasks, kTaskElements * 8, {0, 0, amount, destination.count}, {{0, 0}, {1, 1}}, {Failure{"IndexError", ""}}};
+  if (source && amount > 10) step = sweep_step(destination.count, amount, kTaskElements - amount % 2);
   Instruction instruction;
   instruction.program = std::make_shared<Program>(Program{amount == 7 ? "rare" : "add", {step}, tasks == 1});
   instruction.operands = {int64_t(destination.data()), source ? int64_t(source->data()) : 0};
@@ -167,6 +204,7 @@ void use_pool() {
 int main(int, char** arguments) {
   executor = Executor(std::atoi(arguments[1]));
   pool().threads = 3;
+  check_chains();
   std::thread(serve_host).detach();
   std::thread meddler(meddle);
   std::thread programs[] = {std::thread(run_program, 1, 5), std::thread(run_program, 2, 1500),

@@ -162,6 +162,9 @@ VM_THREAD_MIN_ONLINE_MICROSECONDS = Setting(
     _between(0, 10_000_000),
     True,
 )
+EAGER_FUSION = Setting(
+    "BRAIDFLOW_EAGER_FUSION", "0: queued elementwise ops never share a pass over memory", _SWITCH, "1", _switch
+)
 WINOGRAD = Setting(
     "BRAIDFLOW_WINOGRAD",
     "0: 3x3 convolutions on the CPU are plain sums, which are slower and round less",

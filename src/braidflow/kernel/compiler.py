@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -55,6 +56,11 @@ class Kernel:
         identity = repr((text, target.triple, target.cpu, target.features, llvm.llvm_version_info))
         self.symbol = f"{function.name}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
         self.text = text.replace(lowering.SYMBOL, self.symbol)
+
+    def word_of(self, name: str) -> int:
+        """Where an argument starts among the kernel's words, or -1."""
+        starts = itertools.accumulate((1 if count is None else count for *_, count in self.parameters), initial=0)
+        return next((start for (own, *_), start in zip(self.parameters, starts) if own == name), -1)
 
     def _optimized(self) -> Any:
         import llvmlite.binding as llvm

@@ -60,9 +60,9 @@ class Cursor:
         elif access.kind != "position":
             self.pointer = builder.buffer(name, access.dtype)
 
-    def stream_unless_among(self, inputs: Sequence[Cursor]) -> None:
+    def stream_unless_among(self, inputs: Sequence[Cursor], wanted: Value) -> None:
         """Stores then pass the caches by. In place that would cost time, since the lines are there already."""
-        self.streams = self.pointer.is_apart_from([each.pointer for each in inputs if each.kind == "unit"])
+        self.streams = wanted & self.pointer.is_apart_from([each.pointer for each in inputs if each.kind == "unit"])
 
     def uniform(self, start: Any) -> Value | None:
         """The value, if it is the same in every column."""

@@ -9,7 +9,7 @@ from typing import Any
 from braidflow.backends.common import transpose
 from braidflow.backends.common.access import Access, Cursor, as_operand, describe, sources_by_name
 from braidflow.backends.common.operand import POSITION, Operand, coalesce
-from braidflow.backends.common.program import Program
+from braidflow.backends.common.program import Program, Sweep
 from braidflow.core.devices import CPU
 from braidflow.core.dtypes import dtype
 from braidflow.core.meta import Layout
@@ -21,6 +21,8 @@ from braidflow.kernel.targets.processor import Target, current_target
 
 TASK_ELEMENTS = Target.task_elements
 _FILLED_BYTES_PER_WORK = 64
+# Smaller ops stay in the caches in any case.
+_FEWEST_CHAINED_TASKS = 8
 
 
 def task_elements() -> int:
@@ -44,11 +46,14 @@ def _elementwise(
         # Masks and bytes would fill a quarter of a register.
         builder.lanes *= 4
     grid = builder.integers("grid", outer_rank + 2)
-    rows, columns, row_block, column_block, units, task_units = builder.integers("extents", 6)
+    rows, columns, row_block, units, task_units = builder.integers("extents", 5)
+    column_block = builder.integer("column_block")
     strides = builder.integers("strides", count * (outer_rank + 2))
     cursors = [Cursor(builder, index, access, strides[index - count]) for index, access in enumerate(accesses)]
-    for output in cursors[len(read_as) :] if streams else ():
-        output.stream_unless_among(cursors[: len(read_as)])
+    if streams:
+        wanted = builder.integer("streams") != 0
+        for output in cursors[len(read_as) :]:
+            output.stream_unless_among(cursors[: len(read_as)], wanted)
 
     def converted(value: Value, element: dtype | None) -> Value:
         return value if element is None else value.cast(element)
@@ -111,16 +116,45 @@ def map_elements(
     row_block = min(rows, per_task // column_block)
     grid = [*(size for size, _ in dims[:-2]), ceil_divide(rows, row_block), ceil_divide(columns, column_block)]
     units, task_units = math.prod(grid), per_task // (row_block * column_block)
-    accesses = tuple(map(describe, operands, column_strides))
-    streams = program.streams(outputs[0]) and outputs[0].is_dense(outputs[0].order)
+    tasks, accesses = ceil_divide(units, task_units), tuple(map(describe, operands, column_strides))
+    is_dense, is_flat = outputs[0].is_dense(outputs[0].order), len(dims) == 2 and rows == 1 and tasks > 1
+    if is_flat:
+        # Only bounds, which stay true when a chain makes the tasks shorter.
+        grid[-1] = units = columns
+    streams = is_dense and program.streams(outputs[0])
+    built = _elementwise(function, constants, accesses, tuple(read_as or [None] * len(inputs)), len(dims) - 2, streams)
     program.launch(
-        _elementwise(function, constants, accesses, tuple(read_as or [None] * len(inputs)), len(dims) - 2, streams),
-        ceil_divide(units, task_units),
+        built,
+        tasks,
         grid=grid,
-        extents=(rows, columns, row_block, column_block, units, task_units),
+        extents=(rows, columns, row_block, units, task_units),
+        column_block=column_block,
+        streams=1,
         strides=[stride for _, strides in dims for stride in strides],
         **sources_by_name([*inputs, *outputs]),
     )
+    in_order = is_dense and len(dims) == 2 and (is_flat or column_block == columns)
+    if (
+        (tasks == 1 or (in_order and tasks >= _FEWEST_CHAINED_TASKS))
+        and program.device is CPU
+        and not built.checks_data
+    ):
+        touches = [
+            _touch(each, outputs[0], index >= len(inputs))
+            for index, each in enumerate(operands)
+            if not each.is_number and each.slot != POSITION
+        ]
+        run_word = built.word_of("column_block") if is_flat else -1
+        run = task_units * row_block * column_block
+        program.sweep = Sweep(outputs[0].numel, run, run_word, built.word_of("streams"), touches)
+
+
+def _touch(operand: Operand, result: Operand, writes: bool) -> tuple[int, int, int, bool, bool]:
+    """The operand's slot, its first byte and its size; whether it lies as the result does; and `writes`."""
+    reaches = [(size - 1) * stride for size, stride in zip(operand.shape, operand.strides)]
+    first, count = operand.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
+    itemsize = operand.dtype.itemsize
+    return operand.slot, first * itemsize, count * itemsize, operand.is_dense(result.order), writes
 
 
 def _untransposed(program: Program, source: Operand, output: Operand) -> Operand:

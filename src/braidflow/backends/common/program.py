@@ -12,7 +12,7 @@ from braidflow import _native
 from braidflow._native import Kind
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.drivers import driver_of
-from braidflow.core import dtypes
+from braidflow.core import dtypes, settings
 from braidflow.core import strides as stride_rules
 from braidflow.core.devices import CPU, device
 from braidflow.core.dtypes import dtype
@@ -78,6 +78,16 @@ class Launch(NamedTuple):
     patches: list[tuple[int, int]]
 
 
+class Sweep(NamedTuple):
+    """A launch that the VM may run together with those of the next ops: see native/instruction.h."""
+
+    elements: int
+    run: int
+    run_word: int
+    streams_word: int
+    touches: list[tuple[int, int, int, bool, bool]]
+
+
 class Program:
     """Slots are numbered inputs first, then outputs, then temporaries."""
 
@@ -107,6 +117,8 @@ class Program:
         self.work = sum(layout.meta.numel for layout in layouts)
         # For the profiler: see `runtime.ranges.Range`.
         self.operations = 0
+        # Of the last launch.
+        self.sweep: Sweep | None = None
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> Operand:
         """An output, dense in the given physical order of dimensions; by default in its logical order."""
@@ -153,6 +165,7 @@ class Program:
             values += table
         patches = [(word, value.slot) for word, value in enumerate(values) if isinstance(value, Operand)]
         if tasks:
+            self.sweep = None
             self.launches.append(Launch(kernel, tasks, scratch, [as_word(value) for value in values], patches))
 
     @property
@@ -174,9 +187,10 @@ class Program:
         inputs = [native_input(each, self._kinds.get(slot, Kind.READ)) for slot, each in enumerate(self.input_layouts)]
         outputs = [(layout, layout.span * layout.meta.dtype.itemsize) for layout in self.output_layouts]
         tiny = self.work <= _TINY_WORK
-        return new_plan(
-            self.device, self.name, inputs, outputs, self.temporaries, self.launches, tiny, *self.summary()
-        ).run
+        plan = new_plan(self.device, self.name, inputs, outputs, self.temporaries, self.launches, tiny, *self.summary())
+        if self.sweep is not None and settings.EAGER_FUSION.get() is not False:
+            plan.end_in_sweep(*self.sweep)
+        return plan.run
 
 
 def native_input(described: Layout | TensorMeta | None, kind: Kind) -> tuple[Kind, object, int, int]:

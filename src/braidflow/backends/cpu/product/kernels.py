@@ -131,8 +131,8 @@ def transposed_product(
     stored: dtype,
     window_rank: int,
     batch_rank: int,
-    narrow: bool,
-    in_place: bool,
+    narrow: bool = False,
+    in_place: bool = False,
 ) -> None:
     """result[row, (tap, c)] = the sum over the window's points k of left[k][row] * right[k, tap][c].
 
