@@ -7,7 +7,7 @@ import pytest
 
 import braidflow as flow
 from braidflow import nn
-from tests.runtime.support import LARGE, held_back
+from tests.runtime.support import LARGE, floats, held_back
 
 SIDE = 420
 
@@ -75,18 +75,17 @@ def test_a_spoiled_input_stays_out_of_a_chain():
     assert doubled.unique().tolist() == [2]
 
 
-@pytest.mark.parametrize("round", range(5))
-def test_a_paused_program_has_run_up_to_what_odb_lists(round):
+@pytest.mark.parametrize("attempt", range(5))
+def test_a_paused_program_has_run_up_to_what_odb_lists(attempt):
     x = flow.zeros(LARGE)
-    memory = x._storage.bytes().view("float32")
     with held_back(x):
         for _ in range(400):
             x += 1
-    while not memory[0]:
+    while len(flow.odb.pending()) >= 400:
         pass
     flow.odb.stop_vm_worker()
     try:
-        assert memory[0] == memory[-1] == 400 - len(flow.odb.pending())
+        assert {*floats(x)[::1000]} == {400 - len(flow.odb.pending())}
     finally:
         flow.odb.restart_vm_worker()
     assert x.unique().tolist() == [400]
