@@ -1,4 +1,4 @@
-"""Times the fixed costs: a tiny op, the import, an idle process, and the first step from an empty kernel cache."""
+"""Times the fixed costs: a tiny op, a chain of ops, the import, an idle process, and a first step with no kernels."""
 
 import compileall
 import os
@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from results import Row, record
-from sides import trainer
+from sides import KEEP_MEMORY, trainer
 
 import braidflow
 
@@ -28,6 +28,16 @@ if flow.env.get_rank() == 0:
     print(*(min(times) / 5000 for times in zip(*rounds)))
 flow.comm.barrier()
 """
+CHAIN = """
+import statistics, timeit, {0} as library
+x, wait = library.linspace(-4, 4, 1 << 22), getattr(library, "synchronize", lambda: None)
+def gelu():
+    y = 0.5 * x * (1 + library.tanh(0.7978846 * (x + 0.044715 * x * x * x)))
+    wait()
+    return y
+assert library.allclose(gelu(), library.nn.functional.gelu(x, approximate="tanh"), atol=1e-5)
+print(statistics.median(timeit.repeat(gelu, number=1, repeat=30)))
+"""
 IMPORT = "import time; start = time.perf_counter(); import {0}; print(time.perf_counter() - start)"
 IDLE = """
 import time, braidflow as flow
@@ -39,12 +49,13 @@ print((time.process_time() - start) / 5)
 """
 
 
-def compare(title, program, target):
+def compare(title, program, target, tuned=False):
     results = {"braidflow": [], "torch": []}
     for _ in range(ROUNDS):
         for name, values in results.items():
-            values.append(float(subprocess.check_output([sys.executable, "-c", program.format(name)])))
-    return Row(title, results["braidflow"], "PyTorch", results["torch"], target)
+            variables = os.environ | (KEEP_MEMORY if tuned and name == "torch" else {})
+            values.append(float(subprocess.check_output([sys.executable, "-c", program.format(name)], env=variables)))
+    return Row(title, results["braidflow"], "PyTorch" + " tuned" * tuned, results["torch"], target)
 
 
 def global_add():
@@ -67,6 +78,7 @@ def first_steps():
 def rows():
     yield compare("Adding two 4-element tensors", ADD, 0.5)
     yield global_add()
+    yield compare("GELU written as nine eager ops, 4,194,304 elements", CHAIN, None, tuned=True)
     yield compare("`import`", IMPORT, 4)
     yield Row("An idle process", notes=f"{float(subprocess.check_output([sys.executable, '-c', IDLE])):.3%} of a core")
     yield from first_steps()

@@ -1,13 +1,16 @@
 """`flow.lite.optimize` and `braidflow opt`, with ONNX Runtime's results before and after."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 from braidflow.cli import main
+from braidflow.core.errors import OutOfMemoryError
 from braidflow.lite import Predictor, optimize, plan_fast_memory
-from braidflow.lite.optimizing import writing
+from braidflow.lite.optimizing import computing, writing
 from tests.lite.small_models import (
     INTEGER_PRODUCTS,
     NORM,
@@ -98,6 +101,15 @@ def test_constants_are_exact(optimized):
     result = optimized(model(f"() => (int64[2] y, float[2] z) {{ {body} }}", size=[2], one=1, infinite=np.inf), {})
     assert not ops(result)
     assert {name: each.tolist() for name, each in stored(result).items()} == {"y": [2**53 + 2] * 2, "z": [-np.inf] * 2}
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_model(optimized, monkeypatch):
+    def exhausted(tensor):
+        raise OutOfMemoryError("no room")
+
+    monkeypatch.setattr(computing, "memory", SimpleNamespace(array_view=exhausted))
+    with pytest.raises(OutOfMemoryError, match="no room"):
+        optimized(model("() => (float y) { y = Neg(one) }", one=1.0))
 
 
 @pytest.mark.parametrize("size", [[1000, 100], [1 << 20, 1 << 20]])

@@ -75,13 +75,18 @@ def _meta(shape: Shape, element: dtype, place: device, is_number: bool) -> Tenso
     return TensorMeta(shape, element, resolve(place), is_number)
 
 
+def overflows(shape: Sequence[int], element: dtype) -> bool:
+    """Whether its strides in bytes would pass 64 bits. Those of an empty tensor can too."""
+    return math.prod(size or 1 for size in shape) * element.itemsize >= 2**63
+
+
 def _check_shape(shape: Shape, element: dtype) -> None:
     if len(shape) > MOST_DIMENSIONS:
         raise RuntimeError(f"a tensor has at most {MOST_DIMENSIONS} dimensions, but this one would have {len(shape)}")
     for size in shape:
         if size < 0:
             raise RuntimeError(f"Trying to create tensor with negative dimension {size}: {list(shape)}")
-    if math.prod(size or 1 for size in shape) * element.itemsize >= 2**63:
+    if overflows(shape, element):
         raise RuntimeError(f"Storage size calculation overflowed with sizes={list(shape)}")
 
 

@@ -6,18 +6,14 @@ from typing import Any
 
 import braidflow as flow
 from braidflow.distributions import constraints
-from braidflow.distributions.chances import Chances, either
+from braidflow.distributions.chances import Chances, CountedChances
 from braidflow.distributions.distribution import Shape
-from braidflow.distributions.utils import (
-    broadcast_all,
-)
 from braidflow.tensor import Tensor
 
 
-class Binomial(Chances):
+class Binomial(CountedChances):
     arg_constraints = {"total_count": constraints.nonnegative_integer, **Chances.arg_constraints}
     has_enumerate_support = True
-    _batched = {"total_count": 0, **Chances._batched}
 
     def __init__(
         self,
@@ -26,10 +22,7 @@ class Binomial(Chances):
         logits: Tensor | float | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        name, value = either(probs, logits)
-        count, value = broadcast_all(total_count, value)
-        self.total_count = count.to(value.dtype)
-        super().__init__(validate_args=validate_args, **{name: value})
+        super().__init__(total_count, probs, logits, validate_args)
 
     @property
     def support(self) -> Any:

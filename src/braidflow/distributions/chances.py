@@ -62,3 +62,21 @@ class Chances(Distribution):
         """The logarithm of the chance of one sequence of binary trials."""
         logsigmoid, lowest = flow.nn.functional.logsigmoid, flow.finfo(self.logits.dtype).min
         return successes * logsigmoid(self.logits).clamp(lowest) + failures * logsigmoid(-self.logits).clamp(lowest)
+
+
+class CountedChances(Chances):
+    """With a count of trials."""
+
+    _batched = {"total_count": 0, **Chances._batched}
+
+    def __init__(
+        self,
+        total_count: Tensor | float,
+        probs: Tensor | float | None = None,
+        logits: Tensor | float | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        name, value = either(probs, logits)
+        count, value = broadcast_all(total_count, value)
+        self.total_count = count.to(value.dtype)
+        super().__init__(validate_args=validate_args, **{name: value})

@@ -4,35 +4,19 @@ from __future__ import annotations
 
 import braidflow as flow
 from braidflow.distributions import constraints
-from braidflow.distributions.chances import Chances, either
+from braidflow.distributions.chances import CountedChances
 from braidflow.distributions.distribution import Shape
-from braidflow.distributions.utils import (
-    broadcast_all,
-)
 from braidflow.ops.sampling import standard_gamma
 from braidflow.tensor import Tensor
 
 
-class NegativeBinomial(Chances):
+class NegativeBinomial(CountedChances):
     arg_constraints = {
         "total_count": constraints.nonnegative,
         "probs": constraints.half_open_interval(0.0, 1.0),
         "logits": constraints.real,
     }
     support = constraints.nonnegative_integer
-    _batched = {"total_count": 0, **Chances._batched}
-
-    def __init__(
-        self,
-        total_count: Tensor | float,
-        probs: Tensor | float | None = None,
-        logits: Tensor | float | None = None,
-        validate_args: bool | None = None,
-    ) -> None:
-        name, value = either(probs, logits)
-        count, value = broadcast_all(total_count, value)
-        self.total_count = count.to(value.dtype)
-        super().__init__(validate_args=validate_args, **{name: value})
 
     @property
     def mean(self) -> Tensor:

@@ -23,7 +23,7 @@ from braidflow.graph.passes.sink import sink_updates
 from braidflow.graph.passes.slopes import keep_slopes
 from braidflow.graph.passes.stages import split_into_stages
 from braidflow.graph.plan import Plan
-from braidflow.tensor.state import state
+from braidflow.tensor.autocast import casting_to
 
 Pass = Callable[[Computation], Computation]
 # It is told each stage's name and result.
@@ -79,11 +79,7 @@ def make_plan(name: str, computation: Computation, observe: Observer | None = No
 
     def planner(rank: int) -> Computation:
         # A plan must not depend on the thread that makes it.
-        outer, state.autocast = state.autocast, None
-        try:
-            with CPU:
-                return plan_for_rank(logical, rank, observe if rank == world.rank() else None)
-        finally:
-            state.autocast = outer
+        with casting_to(None), CPU:
+            return plan_for_rank(logical, rank, observe if rank == world.rank() else None)
 
     return (MetaPlan if is_on_meta(name, logical) else compile_on_every_rank)(name, logical, planner)

@@ -21,7 +21,7 @@ from braidflow.graph.tracer import Tracer
 from braidflow.ops.generator import advance, as_int64
 from braidflow.runtime import communicator
 from braidflow.tensor import Tensor
-from braidflow.tensor.state import state, traced_by
+from braidflow.tensor.state import Scope, traced_by
 
 # It gets the traced tensors that the call hands back, may trace more, and returns further values to compute.
 Conclusion = Callable[[Sequence[Tensor]], Sequence[Value]]
@@ -73,11 +73,10 @@ class Trace:
         containers = {id(each) for each in survey.objects if not isinstance(each, Tensor)}
         has_objects = OBJECT in request.signature or any(map(vars, request.tensors))
         add_root(survey, request)
-        # Hooks for saved tensors that are set up outside must not get traced ones.
-        packing, state.packing = state.packing, None
         try:
             given = self._capture(tracer, request, parameters)
-            with traced_by(tracer):
+            # Hooks for saved tensors that are set up outside must not get traced ones.
+            with Scope("packing", None), traced_by(tracer):
                 result = _run_watched(tracer, survey, run)
                 templates = Templates(tracer, survey)
                 self._result, done = templates.of(result, is_graph), effects.Effects(survey, templates)
@@ -94,7 +93,7 @@ class Trace:
         finally:
             effects.undo(survey)
             # The error's frames refer to the tracer.
-            state.packing, tracer.failure = packing, None
+            tracer.failure = None
         self.is_reusable = usage.is_complete
         if self.failure is not None:
             self.guard = Guard(functools.partial(Survey, usage), request, parameters, has_objects)

@@ -324,6 +324,10 @@ class Tracer:
             op, [getattr(each, "_layout", None) or number_meta(each) for each in inputs], attributes
         ):
             return execution.decompose(op, inputs, attributes, found)
+        return self._emit_call(op, inputs, attributes, results)
+
+    def _emit_call(self, op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...], results: list[Layout]) -> Any:
+        """The op's results. The inputs that it changes get their new values."""
         changed = [inputs[position] for position in (op.updates(len(inputs), *attributes) if op.updates else ())]
         new = [preserved_layout(each._layout) for each in changed]
         outputs = self.emit(op, [self.value(each) for each in inputs], attributes, [*results, *new])

@@ -21,7 +21,7 @@ from braidflow.tensor import Tensor, apply, apply_into, crossings, pinning
 from braidflow.tensor.dispatch import is_recording
 from braidflow.tensor.execution import execute
 from braidflow.tensor.pieces import Piece
-from braidflow.tensor.state import state
+from braidflow.tensor.state import Scope
 
 
 def _check_source(source: TensorMeta, target: TensorMeta) -> TensorMeta:
@@ -144,11 +144,8 @@ def to(self: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
 
 
 def _without_blocking(copy: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    outer, state.non_blocking = state.non_blocking, True
-    try:
+    with Scope("non_blocking", True):
         return copy(*arguments)
-    finally:
-        state.non_blocking = outer
 
 
 def _has_format(tensor: Tensor, wanted: MemoryFormat | None) -> bool:

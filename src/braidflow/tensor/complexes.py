@@ -11,7 +11,7 @@ from typing import Any
 from braidflow._native import Handle
 from braidflow.core.meta import Layout, TensorMeta, number_meta
 from braidflow.core.op import Op
-from braidflow.tensor.state import state
+from braidflow.tensor.state import Scope
 
 # By op name: the op and its arguments to its result, or to NotImplemented.
 RULES: dict[str, Callable[..., Any]] = {}
@@ -35,11 +35,8 @@ def needs_rule(op: Op, *arguments: Any) -> bool:
 
 def compute(op: Op, inputs: Sequence[Any], attributes: Sequence[Any]) -> Any:
     # Autocast has had its say on the op itself, and must not narrow the parts.
-    narrow, state.autocast = state.autocast, None
-    try:
+    with Scope("autocast", None):
         result = RULES[op.name](op, *inputs, *attributes) if op.name in RULES else NotImplemented
-    finally:
-        state.autocast = narrow
     if result is NotImplemented:
         raise NotImplementedError(
             f"{op.name} is not implemented for complex numbers; apply it to .real and .imag, or to abs()"
@@ -52,9 +49,6 @@ def compute(op: Op, inputs: Sequence[Any], attributes: Sequence[Any]) -> Any:
 
 def write(op: Op, destination: Any, inputs: Sequence[Any], attributes: Sequence[Any]) -> tuple[()]:
     """The caller records the history and counts the version."""
-    enabled, state.grad_enabled = state.grad_enabled, False
-    try:
+    with Scope("grad_enabled", False):
         RULES["write"](op, destination.data, inputs, attributes)
-    finally:
-        state.grad_enabled = enabled
     return ()

@@ -11,7 +11,7 @@ from braidflow.core.meta import Layout
 from braidflow.core.op import Op
 from braidflow.tensor import dispatch, memory
 from braidflow.tensor.nodes import AccumulateGrad, Edge, Gradients, Node
-from braidflow.tensor.state import state
+from braidflow.tensor.state import Scope, state
 
 if TYPE_CHECKING:
     from braidflow.tensor.tensor import Tensor
@@ -79,11 +79,8 @@ def refresh(view: Tensor) -> None:
         if base._node is None or type(base._node) is AccumulateGrad:
             return
         raise _sealed("its base or another view of its base has been modified inplace")
-    enabled, state.grad_enabled = state.grad_enabled, True
-    try:
+    with Scope("grad_enabled", True):
         fresh = replay(steps, base)
-    finally:
-        state.grad_enabled = enabled
     replace_node(view, fresh._node, fresh._output_index)
     view._derivation = (steps, base._node, base._layout)
 

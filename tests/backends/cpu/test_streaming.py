@@ -5,6 +5,7 @@ import pytest
 import braidflow as flow
 from braidflow.backends.common import program
 from braidflow.core.op import forget_plans
+from tests.runtime.support import LARGE, held_back
 
 F = flow.nn.functional
 
@@ -27,6 +28,17 @@ def test_elementwise_results_at_any_alignment(monkeypatch, dtype):
         shifted = flow.zeros(x.numel() + 4, dtype=dtype)
         flow.mul(x, 3, out=shifted[3:-1].view(x.shape))
         return x + x[0], x > 0, x.clone().neg_(), shifted
+
+    assert all(map(flow.equal, *both_ways(monkeypatch, compute)))
+
+
+def test_a_chain_of_queued_ops(monkeypatch):
+    x = flow.randn(LARGE + 5)
+
+    def compute():
+        with held_back(x):
+            first = x * 2
+            return first, (first + x).relu_() - 1
 
     assert all(map(flow.equal, *both_ways(monkeypatch, compute)))
 

@@ -9,7 +9,8 @@ from typing import Any
 from braidflow.backends.common import transpose
 from braidflow.backends.common.access import Access, Cursor, as_operand, describe, sources_by_name
 from braidflow.backends.common.operand import POSITION, Operand, coalesce
-from braidflow.backends.common.program import Program, Sweep
+from braidflow.backends.common.program import Program
+from braidflow.backends.common.sweeps import FEWEST_TASKS, describe_sweep
 from braidflow.core.devices import CPU
 from braidflow.core.dtypes import dtype
 from braidflow.core.meta import Layout
@@ -21,8 +22,6 @@ from braidflow.kernel.targets.processor import Target, current_target
 
 TASK_ELEMENTS = Target.task_elements
 _FILLED_BYTES_PER_WORK = 64
-# Smaller ops stay in the caches in any case.
-_FEWEST_CHAINED_TASKS = 8
 
 
 def task_elements() -> int:
@@ -134,27 +133,9 @@ def map_elements(
         **sources_by_name([*inputs, *outputs]),
     )
     in_order = is_dense and len(dims) == 2 and (is_flat or column_block == columns)
-    if (
-        (tasks == 1 or (in_order and tasks >= _FEWEST_CHAINED_TASKS))
-        and program.device is CPU
-        and not built.checks_data
-    ):
-        touches = [
-            _touch(each, outputs[0], index >= len(inputs))
-            for index, each in enumerate(operands)
-            if not each.is_number and each.slot != POSITION
-        ]
-        run_word = built.word_of("column_block") if is_flat else -1
+    if (tasks == 1 or (in_order and tasks >= FEWEST_TASKS)) and program.device is CPU and not built.checks_data:
         run = task_units * row_block * column_block
-        program.sweep = Sweep(outputs[0].numel, run, run_word, built.word_of("streams"), touches)
-
-
-def _touch(operand: Operand, result: Operand, writes: bool) -> tuple[int, int, int, bool, bool]:
-    """The operand's slot, its first byte and its size; whether it lies as the result does; and `writes`."""
-    reaches = [(size - 1) * stride for size, stride in zip(operand.shape, operand.strides)]
-    first, count = operand.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
-    itemsize = operand.dtype.itemsize
-    return operand.slot, first * itemsize, count * itemsize, operand.is_dense(result.order), writes
+        program.sweep = describe_sweep(built, operands[: len(inputs)], outputs, run, is_flat)
 
 
 def _untransposed(program: Program, source: Operand, output: Operand) -> Operand:

@@ -75,6 +75,13 @@ class Operand:
             replaced(self.shape, dim, length), replaced(self.strides, dim, stride * step), start * stride
         )
 
+    def sliced(self, ranges: Sequence[range]) -> Operand:
+        """With one range for each of the last dimensions."""
+        operand = self
+        for dim, each in enumerate(ranges, self.ndim - len(ranges)):
+            operand = operand.narrow(dim, each.start, len(each), each.step)
+        return operand
+
     def along(self, dim: int, rank: int) -> Operand:
         """A vector placed on one dimension of `rank`, ready to broadcast."""
         return self.window(replaced((1,) * rank, dim, self.shape[0]), replaced((0,) * rank, dim, self.strides[0]))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from braidflow import _native
 from braidflow._native import Kind
 from braidflow.backends.common.operand import Operand
+from braidflow.backends.common.sweeps import Sweep
 from braidflow.backends.drivers import driver_of
 from braidflow.core import dtypes, settings
 from braidflow.core import strides as stride_rules
@@ -76,16 +77,6 @@ class Launch(NamedTuple):
     words: list[int]
     # (word, slot): the slot's address, or a number's bits, is added to the word when the program runs.
     patches: list[tuple[int, int]]
-
-
-class Sweep(NamedTuple):
-    """A launch that the VM may run together with those of the next ops: see native/instruction.h."""
-
-    elements: int
-    run: int
-    run_word: int
-    streams_word: int
-    touches: list[tuple[int, int, int, bool, bool]]
 
 
 class Program:

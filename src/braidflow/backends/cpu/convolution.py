@@ -17,7 +17,7 @@ from braidflow.backends.cpu.window import Window
 from braidflow.core.convolution import Convolution
 from braidflow.core.dtypes import dtype
 from braidflow.core.meta import TensorMeta
-from braidflow.core.shapes import Shape, ceil_divide, replaced
+from braidflow.core.shapes import Shape, replaced
 from braidflow.core.strides import channels_last_order, dense
 
 # With fewer input channels than this, a tap's run is too short for the microkernel's loop.
@@ -108,23 +108,13 @@ def _padded_at_sides(program: Program, image: Operand, pad: int, element: dtype,
 
 
 def _phases(result: Operand, grad: Operand, weight: Operand, form: Convolution) -> Iterator[tuple[Operand, Window]]:
-    """The input's pixels by their remainder of the stride: within one, the gradient is a stride-1 convolution."""
-    sizes = result.shape[2:]
-    for phase in itertools.product(*(range(min(step, size)) for step, size in zip(form.stride, sizes))):
-        taps = []
-        for position in itertools.product(*map(range, weight.shape[2:])):
-            reach = [
-                own + pad - index * step for own, pad, index, step in zip(phase, form.padding, position, form.dilation)
-            ]
-            if not any(distance % step for distance, step in zip(reach, form.stride)):
-                taps.append(
-                    (*(distance // step for distance, step in zip(reach, form.stride)), _offset(position, weight))
-                )
-        part = result
-        for dim, (start, step, size) in enumerate(zip(phase, form.stride, sizes), 2):
-            part = part.narrow(dim, start, ceil_divide(size - start, step), step)
+    for phase in itertools.product(*form.phases(result.shape[2:], weight.shape[2:])):
+        positions = itertools.product(*(each.taps for each in phase))
+        shifts = itertools.product(*(each.shifts for each in phase))
+        taps = [(*shift, _offset(position, weight)) for shift, position in zip(shifts, positions)]
+        part = result.sliced([each.pixels for each in phase])
         counts = replaced(part.shape, 1)
-        yield part, Window(counts, _pixel_strides(grad), _pixel_strides(part), grad.shape[2:], (1,) * len(sizes), taps)
+        yield part, Window(counts, _pixel_strides(grad), _pixel_strides(part), grad.shape[2:], (1,) * len(phase), taps)
 
 
 def _is_depthwise(weight: Operand, form: Convolution) -> bool:

@@ -9,6 +9,7 @@ import zlib
 from typing import Any
 
 from braidflow.core import dtypes
+from braidflow.core.meta import overflows
 from braidflow.core.shapes import MOST_DIMENSIONS
 
 SHARD = re.compile(r"[0-9a-f]{16}-rank\d+\.shard")
@@ -55,7 +56,7 @@ def _check_tensor(name: str, entry: Any) -> list[tuple[str, int, int]]:
     if dtype not in dtypes.BY_NAME:
         raise ValueError(f"{name} has the unknown type {reprlib.repr(dtype)}")
     itemsize, places, measure = dtypes.BY_NAME[dtype].itemsize, [], 0
-    if len(shape) > MOST_DIMENSIONS or not _are_sizes(shape) or math.prod(filter(None, shape)) * itemsize >= 2**63:
+    if len(shape) > MOST_DIMENSIONS or not _are_sizes(shape) or overflows(shape, dtypes.BY_NAME[dtype]):
         raise ValueError(f"{name} has the impossible shape {reprlib.repr(shape)}")
     for tile in tiles:
         box, file, offset, _ = _members(tile, f"a tile of {name}", box=list, file=str, offset=int, checksum=int)

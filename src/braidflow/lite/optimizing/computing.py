@@ -9,6 +9,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from braidflow.core.devices import CPU
+from braidflow.core.errors import OutOfMemoryError
 from braidflow.lite.optimizing.editing import Editor
 from braidflow.onnx import registry
 from braidflow.onnx.evaluation import Evaluator
@@ -43,6 +44,8 @@ def computed(editor: Editor, node: Any, given: Mapping[str, np.ndarray] | None =
         return None
     try:
         return {name: memory.array_view(each) for name, each in results.items()}
+    except OutOfMemoryError:
+        raise
     except (IndexError, RuntimeError) as error:
         # Kernels report bad indices only now.
         raise ModelError(f"the {described(node)} fails on its constant inputs: {error}") from error

@@ -21,7 +21,7 @@ from braidflow.nn.graph.report import Report
 from braidflow.nn.graph.setup import Setup
 from braidflow.optim.fused import Update
 from braidflow.tensor import Tensor, engine, sparse
-from braidflow.tensor.autocast import everywhere
+from braidflow.tensor.autocast import casting_to, everywhere
 from braidflow.tensor.grad_mode import set_grad_enabled
 from braidflow.tensor.state import state
 
@@ -89,19 +89,16 @@ class Step:
     def _build(self, tracer: Tracer, build: Callable[..., Any], request: Request) -> Any:
         config = self._setup.config
         count = config.accumulation_steps if self._setup.optimizers else 1
-        outer, state.autocast = state.autocast, everywhere(config.amp_dtype) if config.amp_dtype else state.autocast
-        try:
-            with set_grad_enabled(bool(self._setup.optimizers)):
-                if count == 1:
-                    return build(*request.arguments, **request.keywords)
-                cut, results = accumulation.Cut(request.tensors, count), []
-                for index in range(count):
-                    tracer.part = index
-                    arguments, keywords = cut.part((request.arguments, request.keywords), index)
-                    results.append(build(*arguments, **keywords))
-                return cut.joined(results)
-        finally:
-            state.autocast = outer
+        narrow = everywhere(config.amp_dtype) if config.amp_dtype else state.autocast
+        with casting_to(narrow), set_grad_enabled(bool(self._setup.optimizers)):
+            if count == 1:
+                return build(*request.arguments, **request.keywords)
+            cut, results = accumulation.Cut(request.tensors, count), []
+            for index in range(count):
+                tracer.part = index
+                arguments, keywords = cut.part((request.arguments, request.keywords), index)
+                results.append(build(*arguments, **keywords))
+            return cut.joined(results)
 
     def _plan(self, tail: training.Tail | None, updates: Sequence[Update]) -> Plan | GlobalPlan:
         with compiling():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from braidflow.core.meta import Layout, preserved_layout
+from braidflow.core.meta import Layout
 from braidflow.core.op import Op
 from braidflow.graph.ir import OVERWRITE, Value
 from braidflow.graph.tracer import Memory, Tracer, logical
@@ -103,12 +103,7 @@ class ExportTracer(Tracer):
             made = op.decomposition(*inputs, *attributes)
             parts = zip([made] if isinstance(made, Tensor) else made, layouts)
             return execution.unpacked([self.record(COPY, (part,), (layout,)) for part, layout in parts])
-        changed = [inputs[position] for position in (op.updates(len(inputs), *attributes) if op.updates else ())]
-        new = [preserved_layout(each._layout) for each in changed]
-        outputs = self.emit(op, [self.value(each) for each in inputs], attributes, [*layouts, *new])
-        for destination, value in zip(changed, outputs[len(layouts) :]):
-            self._store(destination, value)
-        return execution.unpacked([self.tensor(value) for value in outputs[: len(layouts)]])
+        return self._emit_call(op, inputs, attributes, layouts)
 
     def record_into(self, op: Op, destination: Tensor, inputs: tuple[Any, ...], attributes: tuple[Any, ...]) -> None:
         destination = self.stand_in(destination)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
+from braidflow.core.meta import overflows
 from braidflow.kernel.blocks.program import definition_line
 from braidflow.opkit.operator import Operator, metas_of
 from braidflow.opkit.testing.problems import Problem, blamed
@@ -35,8 +35,7 @@ def converted(array: np.ndarray, element: dtype, what: str) -> np.ndarray:
     """Floats are rounded, but any other type must hold the values exactly."""
     if array.dtype.kind not in "biuf" and array.dtype.name not in dtypes.BY_NAME:
         raise Problem(f"{what} must hold {element.name} numbers, but its type is {array.dtype}")
-    # Only an empty array can have such sizes.
-    if math.prod(filter(None, array.shape)) * element.itemsize >= 2**63:
+    if overflows(array.shape, element):
         raise Problem(f"{what} has the impossible shape {list(array.shape)}")
     with np.errstate(all="ignore"):
         result = array.astype(element.numpy, order="C")

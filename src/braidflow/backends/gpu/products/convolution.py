@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from braidflow.backends.common.elementwise import arranged, copy
 from braidflow.backends.common.operand import Operand
@@ -14,7 +12,7 @@ from braidflow.backends.common.program import Program
 from braidflow.backends.gpu.products.contraction import contract, contract_columns
 from braidflow.backends.gpu.products.epilogue import Ending, Epilogue, product_schedule
 from braidflow.backends.gpu.products.matmul import factor_type, readable
-from braidflow.core.convolution import Convolution
+from braidflow.core.convolution import Convolution, Phase
 from braidflow.core.shapes import Shape
 from braidflow.core.strides import channels_last_order
 
@@ -135,37 +133,10 @@ def _forward(
         _convolve(program, image, weight, epilogue.biased(bias and bias.along(1, input.ndim)), form, "input", "output")
 
 
-class _Phase(NamedTuple):
-    """In one dimension, the pixels with one remainder of the stride. To them the gradient is a stride-1 convolution."""
-
-    pixels: range
-    taps: range
-    # Where the first tap reads for the first pixel, and how far each further tap moves from there.
-    shift: int
-    dilation: int
-
-
-def _phases(size: int, extent: int, stride: int, padding: int, dilation: int) -> list[_Phase]:
-    common, phases = math.gcd(stride, dilation), []
-    for start in range(min(stride, size)):
-        first = next((tap for tap in range(extent) if (start + padding - tap * dilation) % stride == 0), extent)
-        shift = (start + padding - first * dilation) // stride if first < extent else 0
-        phases.append(
-            _Phase(range(start, size, stride), range(first, extent, stride // common), shift, -dilation // common)
-        )
-    return phases
-
-
-def _margins(phases: Sequence[_Phase], size: int) -> tuple[int, int]:
+def _margins(phases: Sequence[Phase], size: int) -> tuple[int, int]:
     reading = [each for each in phases if each.taps]
-    lowest = min((each.shift + (len(each.taps) - 1) * each.dilation for each in reading), default=0)
+    lowest = min((each.shifts[-1] for each in reading), default=0)
     return max(-lowest, 0), max([0, *(each.shift + len(each.pixels) - size for each in reading)])
-
-
-def _sliced(operand: Operand, ranges: Sequence[range]) -> Operand:
-    for dim, each in enumerate(ranges, 2):
-        operand = operand.narrow(dim, each.start, len(each), each.step)
-    return operand
 
 
 @product_schedule("transposed_convolution")
@@ -180,13 +151,13 @@ def _input_gradient(
 ) -> None:
     with ending(channels_last_order(grad.ndim)) as epilogue:
         epilogue = epilogue.biased(bias and bias.along(1, grad.ndim))
-        phases = [*map(_phases, epilogue.shape[2:], weight.shape[2:], form.stride, form.padding, form.dilation)]
+        phases = form.phases(epilogue.shape[2:], weight.shape[2:])
         image = _padded(program, grad, [*map(_margins, phases, grad.shape[2:])], _is_depthwise(grad, form))
         for phase in itertools.product(*phases):
             pixels, taps, shifts, dilations = zip(*phase)
             own = Convolution((1,) * len(phase), tuple(-shift for shift in shifts), dilations, form.groups)
-            part = epilogue.viewed(functools.partial(_sliced, ranges=pixels))
-            _convolve(program, image, _sliced(weight, taps), part, own, "output", "input")
+            part = epilogue.viewed(functools.partial(Operand.sliced, ranges=pixels))
+            _convolve(program, image, weight.sliced(taps), part, own, "output", "input")
 
 
 @product_schedule("convolution_weight_grad")
