@@ -13,6 +13,7 @@ from braidflow.graph.ir import Computation
 from braidflow.graph.localizing import localize
 from braidflow.graph.passes.common import share_common_work
 from braidflow.graph.passes.dead_code import remove_dead_code
+from braidflow.graph.passes.depthwise import join_depthwise
 from braidflow.graph.passes.folding import fold_constants
 from braidflow.graph.passes.fusion import fuse
 from braidflow.graph.passes.layout import choose_layouts
@@ -40,7 +41,11 @@ JOINT: dict[str, Pass] = {
     "recompute": recompute_cheap_values,
     "slopes": keep_slopes,
 }
-FINAL: dict[str, Pass] = {"dead_code": remove_dead_code, "fusion": fuse, "sink": sink_updates}
+FINAL: dict[str, Pass] = {
+    "dead_code": remove_dead_code,
+    "fusion": lambda computation: join_depthwise(fuse(computation)),
+    "sink": sink_updates,
+}
 # With global tensors, the first see what all ranks do, and the others one rank's part.
 LOGICAL: dict[str, Pass] = {name: JOINT[name] for name in ("dead_code", "common", "checkpoints")}
 LOGICAL |= {"pipeline": interleave_stages, "reductions": hoist_reductions, "gathers": gather_at_use}

@@ -91,6 +91,8 @@ class Head(NamedTuple):
     input_count: int
     attributes: tuple[Any, ...]
     dtype: dtype
+    # How many of the fused op's last outputs it writes itself.
+    own_outputs: int = 0
 
 
 class Fusion(NamedTuple):

@@ -110,12 +110,18 @@ def rrelu(
     return result if inplace else result.contiguous()
 
 
+def _between(f: Any, x: Any, low: Any, high: Any) -> Any:
+    """Two instructions, where a clamp that also passes a NaN limit on takes six."""
+    raised = f.where(x < low, low, x)
+    return f.where(raised > high, high, raised)
+
+
 _hardtanh_backward = derivative(
     "hardtanh", lambda f, grad, x, low, high: f.where((x > low) & (x < high), grad, 0), ["low", "high"]
 )
 _hardtanh = activation(
     "hardtanh",
-    lambda f, x, low, high: f.clamp_max(f.clamp_min(x, low), high),
+    _between,
     lambda grad, input, low, high: _hardtanh_backward(grad, input, low, high),
     ["low", "high"],
     numeric,
@@ -128,6 +134,8 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
         raise ValueError(f"hardtanh: min_val ({min_val}) cannot be greater than max_val ({max_val})")
     if min_val <= -1 and require_tensor("hardtanh", input).dtype is dtypes.uint8:
         raise RuntimeError(f"hardtanh: an unsigned type cannot have the negative limit {min_val}")
+    if min_val != min_val or max_val != max_val:
+        return input.clamp_(min_val, max_val) if inplace else input.clamp(min_val, max_val)
     return _hardtanh(input, min_val, max_val, inplace=inplace)
 
 

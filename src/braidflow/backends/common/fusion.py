@@ -15,9 +15,9 @@ from braidflow.kernel.formula import Fusion, joint_reducer
 
 def fused_outputs(program: Program, fusion: Fusion, order: Sequence[int] | None) -> tuple[list[Operand], list[Operand]]:
     """Those stored at every element, and those of the reductions."""
-    count = len(fusion.formula.stored)
+    count, end = len(fusion.formula.stored), len(program.metas) - (fusion.head.own_outputs if fusion.head else 0)
     stored = [program.output(index, order) for index in range(count)]
-    return stored, [program.output(index) for index in range(count, len(program.metas))]
+    return stored, [program.output(index) for index in range(count, end)]
 
 
 def compute_fused(program: Program, fusion: Fusion, inputs: Sequence[Operand], order: Sequence[int] | None) -> None:

@@ -125,9 +125,22 @@ def _image_type(result: Operand, weight: Operand, form: Convolution) -> dtype:
     return result.dtype if _is_depthwise(weight, form) else unpacked_type(result.dtype)
 
 
+def depthwise_filters(program: Program, weight: Operand, element: dtype) -> Operand:
+    return arranged(program, weight, (*range(1, weight.ndim), 0), element)
+
+
+def depthwise_phases(
+    result: Operand, grad: Operand, weight: Operand, form: Convolution
+) -> Iterator[tuple[Operand, Window, int]]:
+    """With each one's spread. A phase for every other pixel of a row would fetch its neighbours from memory too."""
+    spread = form.stride[-1] if depthwise.can_spread(weight, form.stride[-1]) else 1
+    phased = form._replace(stride=(*form.stride[:-1], form.stride[-1] // spread))
+    return ((part, window, spread) for part, window in _phases(result, grad, weight, phased))
+
+
 def _filters(program: Program, weight: Operand, form: Convolution, element: dtype) -> Operand:
     if _is_depthwise(weight, form):
-        return arranged(program, weight, (*range(1, weight.ndim), 0), element)
+        return depthwise_filters(program, weight, element)
     return _channels_last(program, weight, element)
 
 
@@ -179,16 +192,15 @@ def _input_gradient(
         grad = _channels_last(program, grad, _image_type(result, weight, form))
         weight = _filters(program, weight, form, result.dtype)
         bias = bias and arranged(program, bias, None, result.dtype)
+        if _is_depthwise(weight, form):
+            for part, window, spread in depthwise_phases(result, grad, weight, form):
+                depthwise.convolve(program, part, grad, window, weight, bias, spread)
+            return
         run, columns, length = weight.shape[0] // form.groups, weight.shape[1], _row_length(weight)
         groups = Batch(form.groups, run, run * length, columns, columns)
-        # A phase for every other pixel of a row would fetch its neighbours from memory too.
-        spread = form.stride[-1] if _is_depthwise(weight, form) and depthwise.can_spread(weight, form.stride[-1]) else 1
-        phased = form._replace(stride=(*form.stride[:-1], form.stride[-1] // spread))
-        for part, window in _phases(result, grad, weight, phased):
+        for part, window in _phases(result, grad, weight, form):
             if not window.taps and not isinstance(part, Unwritten):
                 copy(program, part, 0 if bias is None else bias.along(1, part.ndim))
-            elif _is_depthwise(weight, form):
-                depthwise.convolve(program, part, grad, window, weight, bias, spread)
             else:
                 _multiply(program, part, grad, window, weight.window((run, columns), (length, 1)), bias, groups)
 

@@ -103,6 +103,27 @@ def rounding(program: Program, result: Operand, columns: int) -> Unwritten:
     return Unwritten.like(result, Epilogue(program, form, [], [result], columns))
 
 
+class Sides:
+    """A formula's further inputs, inside a kernel. Columns count from the first."""
+
+    def __init__(self, builder: Builder, form: Form, name: str, lanes: int, first_column: Value | int) -> None:
+        self.lanes, self.items = lanes, list[tuple[Reach, Any]]()
+        read_as = form.formula.read_as(1 + len(form.inputs))[1:]
+        for index, (reach, element) in enumerate(form.inputs):
+            side: Any
+            if reach == "number":
+                number = (builder.real if element.is_floating_point else builder.integer)(f"{name}{index}")
+                side = number.cast(element).cast(read_as[index] or element).splat(lanes)
+            else:
+                side = builder.buffer(f"{name}{index}", element)
+                side = side[0].splat(lanes) if reach == "single" else side + first_column if reach == "column" else side
+            self.items.append((reach, side))
+
+    def at(self, column: Value, mask: Value | None) -> list[Any]:
+        """Their vectors at a column. Those that differ from row to row stay pointers."""
+        return [(side + column).load(self.lanes, mask) if reach == "column" else side for reach, side in self.items]
+
+
 class Finisher:
     """An epilogue inside a kernel. A `place` gives a row's element offset; columns count from the task's first."""
 
@@ -112,24 +133,9 @@ class Finisher:
         self.builder, self.form, self.tile = builder, form, tile
         # Two vectors at once give the processor a second chain of work.
         self.lanes = tile.lanes * (1 if tile.vectors % 2 else 2)
-        self.sides: list[Any] = []
-        read_as = form.formula.read_as(1 + len(form.inputs))[1:]
-        for index, (reach, element) in enumerate(form.inputs):
-            name = f"side{index}"
-            if reach == "number":
-                number = (builder.real if element.is_floating_point else builder.integer)(name)
-                self.sides.append(number.cast(element).cast(read_as[index] or element).splat(self.lanes))
-            else:
-                pointer = builder.buffer(name, element)
-                self.sides.append(
-                    pointer[0].splat(self.lanes)
-                    if reach == "single"
-                    else pointer + first_column
-                    if reach == "column"
-                    else pointer
-                )
-        self.stored = [builder.buffer(f"side{index}", kind) for index, kind in enumerate(form.stored, len(self.sides))]
-        self.read = [side for side, (reach, _) in zip(self.sides, form.inputs) if reach == "whole"]
+        self.sides = Sides(builder, form, "side", self.lanes, first_column)
+        self.stored = [builder.buffer(f"side{index}", kind) for index, kind in enumerate(form.stored, len(form.inputs))]
+        self.read = [side for reach, side in self.sides.items if reach == "whole"]
         # Streaming pays for whole lines, which are not in the caches as an input already.
         streams = form.streams and all(self.lanes * kind.itemsize >= 64 for kind in form.stored)
         self.streams = [pointer.is_apart_from(self.read) for pointer in self.stored] if streams else None
@@ -162,10 +168,7 @@ class Finisher:
         """`values` holds the columns within `bounds`. Its rows are a tile wide, unless a `pitch` is given."""
         builder, lanes = self.builder, self.lanes
         for column, mask in builder.vectors(bounds[0], bounds[1], lanes):
-            shared = [
-                (side + column).load(lanes, mask) if reach == "column" else side
-                for side, (reach, _) in zip(self.sides, self.form.inputs)
-            ]
+            shared = self.sides.at(column, mask)
             addend = None if bias is None else (bias + column).load(lanes, mask)
             # A tile's few rows are summed in the terms' own precision, and the rest in float64.
             totals = [builder.variable(0, kind, lanes) for kind in self._term_types(shared)]
