@@ -96,6 +96,8 @@ def depthwise(
         first = filled.value
         for index in builder.range(pixels):
             places[first + index] = (entry[0] >> (element.itemsize.bit_length() - 1)) + index * walk.stride
+        # A pixel past the image's edge repeats the last, and is not counted.
+        steps = [minimum(pixel, pixels - 1) * walk.stride for pixel in range(strip.pixels if sums_filter else 0)]
         for channel, mask in walk.vectors(ragged):
             with builder.when(channel % tile.columns == 0):
                 walk.prefetch(entry, channel)
@@ -114,8 +116,6 @@ def depthwise(
                 (held + (first * pitch + channel) + pixel * pitch).store(total.value)
             if sums_filter:
                 change, corner = change_at(channel, mask), image + (places[first] + channel)
-                # A pixel past the image's edge repeats the last, and is not counted.
-                steps = [minimum(pixel, pixels - 1) * walk.stride for pixel in range(strip.pixels)]
                 row = [change((corner + step).load(lanes, mask)) for step in steps]
                 _add_to_filter(walk, entry, channel, mask, row, pixels, piece, offsets)
         filled.value += pixels
