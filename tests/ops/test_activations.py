@@ -66,3 +66,11 @@ def test_gelu_is_accurate_everywhere():
         result = library.nn.functional.gelu(leaf.requires_grad_())
         found.append([result.double(), library.autograd.grad(result.sum(), leaf)[0].double()])
     assert_matches(*found, tolerance=(2e-7, 1.5e-7))
+
+
+@pytest.mark.parametrize("limits", [(float("nan"), 1), (0, float("nan"))])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_limit_of_hardtanh_that_is_nan_spreads(limits, inplace):
+    x = flow.tensor([-1, 0.5, 7])
+    result = flow.nn.functional.hardtanh(x, *limits, inplace=inplace)
+    assert result.isnan().all() and (result is x) == inplace
