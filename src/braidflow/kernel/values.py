@@ -160,7 +160,7 @@ class Pointer(Node):
         """CPU only: a store that passes the caches by, if it is `wanted`, whole and aligned. No line is read for it."""
         if mask is not None:
             return self.store(value, mask)
-        passes = wanted & (self.address() & (value.lanes * self.dtype.itemsize - 1) == 0)
+        passes = wanted & (self.address() & (min(value.lanes * self.dtype.itemsize, 64) - 1) == 0)
         with self.builder.when(passes):
             self.builder.effect("stream", self, self._converted(value))
         with self.builder.when(~passes):

@@ -166,6 +166,7 @@ class Program:
 
     def streams(self, result: Operand) -> bool:
         """Whether a result is better written past the caches: it is large, and would leave them before it is read."""
+        # A result that is small beside its inputs gains little, and its reader may still find it there.
         is_large = overflows_caches(min(self.touched_bytes, 3 * result.numel * result.dtype.itemsize))
         return is_large and self.device is CPU
 

@@ -308,7 +308,7 @@ class _Lowering:
 
     def _stream(self, result: None, _: None, pointer: Node, value: Node) -> None:
         raw, kind = self.narrow(value, pointer.dtype), _vector(_stored_type(pointer.dtype), value.lanes)
-        size = value.lanes * pointer.dtype.itemsize
+        size = min(value.lanes * pointer.dtype.itemsize, 64)
         self.lines.append(f"store {kind} {raw}, {self.typed(pointer)}, align {size}, !nontemporal !{{i32 1}}")
         # Unlike other stores, these may reach memory after the news that the task has ended.
         self.ending = ["fence seq_cst"]

@@ -28,7 +28,11 @@ from braidflow.kernel.targets.processor import current_target
 _PRODUCTS_PER_WORK = 16
 # In a product this shallow the epilogue's own costs count, so several tiles share them.
 _SHALLOW, _GROUPED_TILES = 128, 4
-_NARROW_TILES = 2
+# In a narrow product, an element is used by fewer tiles than this, on average.
+_NARROW_TILES = 2.5
+# Against so few columns, packing the left operand costs more than reading it in place. Against twice as many it still
+# does, unless its rows lie so far apart that they push each other out of the second cache.
+_FEW_COLUMNS, _LONG_STRIDE = 16, 512
 
 SUM_OF_PIECES = Reducer(lambda element: [(element, 0)], add_states)
 
@@ -169,13 +173,10 @@ def multiply_transposed(
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
     program.operations += 2 * batches * rows * columns * points
     program.work += batches * rows * round_up(columns, tile.columns) * points // _PRODUCTS_PER_WORK
-    narrow = min(rows, columns) <= _NARROW_TILES * tile.columns
-    # With so few panels, packing the left operand would cost more than reading it from the second cache.
-    in_place = (
-        columns <= _NARROW_TILES * tile.columns
-        and result.dtype is tile.dtype
-        and rows % tile.rows in (0, *tile.heights)
-    )
+    left_stride = next((step for step, count in zip(window.row_strides[::-1], window.counts[::-1]) if count > 1), 0)
+    narrow = rows * columns < _NARROW_TILES * tile.columns * (rows + columns)
+    is_read_little = columns <= _FEW_COLUMNS * (2 if left_stride < _LONG_STRIDE else 1)
+    in_place = is_read_little and result.dtype is tile.dtype and rows % tile.rows in (0, *tile.heights)
     launch_product(
         program,
         kernels.transposed_product(tile, result.dtype, written.dtype, window.rank, len(batch) + 1, narrow, in_place),
@@ -194,7 +195,7 @@ def multiply_transposed(
         result_stride=written.strides[-2],
         points=points,
         piece=blocking.piece,
-        left_stride=next((step for step, count in zip(window.row_strides[::-1], window.counts[::-1]) if count > 1), 0),
+        left_stride=left_stride,
     )
     if pieces > 1:
         reduce_elements(program, SUM_OF_PIECES, [whole], [written], [0])
