@@ -167,8 +167,9 @@ class Program:
     def streams(self, result: Operand) -> bool:
         """Whether a result is better written past the caches: it is large, and would leave them before it is read."""
         # A result that is small beside its inputs gains little, and its reader may still find it there.
-        is_large = overflows_caches(min(self.touched_bytes, 3 * result.numel * result.dtype.itemsize))
-        return is_large and self.device is CPU
+        size = min(self.touched_bytes, 3 * result.numel * result.dtype.itemsize)
+        # Outside a graph, a result tends to get the block that was freed last, which the caches still hold.
+        return self.device is CPU and overflows_caches(size if self.name == "fused" else size // 2)
 
     def summary(self) -> tuple[Any, ...]:
         """For odb and the profiler: the input and output shapes, the operations, and the bytes."""
