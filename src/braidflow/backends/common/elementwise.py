@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -135,7 +136,7 @@ def map_elements(
     in_order = is_dense and len(dims) == 2 and (is_flat or column_block == columns)
     if (tasks == 1 or (in_order and tasks >= FEWEST_TASKS)) and program.device is CPU and not built.checks_data:
         run = task_units * row_block * column_block
-        program.sweep = describe_sweep(built, operands[: len(inputs)], outputs, run, is_flat)
+        program.sweep = functools.partial(describe_sweep, built, operands[: len(inputs)], outputs, run, is_flat)
 
 
 def _untransposed(program: Program, source: Operand, output: Operand) -> Operand:

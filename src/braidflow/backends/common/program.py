@@ -108,8 +108,8 @@ class Program:
         self.work = sum(layout.meta.numel for layout in layouts)
         # For the profiler: see `runtime.ranges.Range`.
         self.operations = 0
-        # Of the last launch.
-        self.sweep: Sweep | None = None
+        # Describes the last launch. A graph's programs are never asked.
+        self.sweep: Callable[[], Sweep] | None = None
 
     def output(self, index: int = 0, order: Sequence[int] | None = None) -> Operand:
         """An output, dense in the given physical order of dimensions; by default in its logical order."""
@@ -182,7 +182,7 @@ class Program:
         tiny = self.work <= _TINY_WORK
         plan = new_plan(self.device, self.name, inputs, outputs, self.temporaries, self.launches, tiny, *self.summary())
         if self.sweep is not None and settings.EAGER_FUSION.get() is not False:
-            plan.end_in_sweep(*self.sweep)
+            plan.end_in_sweep(*self.sweep())
         return plan.run
 
 
