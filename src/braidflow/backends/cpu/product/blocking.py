@@ -29,7 +29,7 @@ _PACKING_COST, _PIECE_COST = 40, 40
 # Threads run unevenly, so the last finishes about this many tasks late.
 _STRAGGLE = 0.2
 # The rows of a task stay in the cache while the panels of a packed weight pass by.
-_MOST_PREPACKED_ROWS = 200
+_MOST_PREPACKED_ROWS = 100
 # The least that a task streams, and the most sums that it keeps in the first cache for each row.
 _STREAMED_ELEMENTS, _MOST_STREAMED_COLUMNS = 1 << 16, 2048
 
@@ -108,7 +108,10 @@ def block_transposed(target: Target, tile: Tile, batches: int, rows: int, column
 
 
 def block_prepacked(target: Target, tile: Tile, groups: int, rows: int, columns: int, steps: int) -> tuple[int, int]:
-    """A task's rows and columns. The threads share out the larger operand, and each reads all of the smaller."""
+    """A task's rows and columns. Where there are rows enough, each thread keeps its own from layer to layer.
+
+    Cores that do not share a cache pay more for each other's results than for reading all the weights.
+    """
     panels, panel_bytes = ceil_divide(columns, tile.columns), steps * tile.columns * tile.word.itemsize
     wanted = ceil_divide(wanted_tasks(groups * rows * columns * steps), groups)
     if panels * panel_bytes <= target.cache_bytes * _CACHE_SHARE and rows >= 4 * tile.rows * wanted:
@@ -116,6 +119,8 @@ def block_prepacked(target: Target, tile: Tile, groups: int, rows: int, columns:
     row_parts = max(
         ceil_divide(rows, _MOST_PREPACKED_ROWS), min(ceil_divide(wanted, 2 * panels), rows // (8 * tile.rows))
     )
+    if row_parts > _cores():
+        row_parts = round_up(row_parts, _cores())
     column_parts = min(panels, ceil_divide(wanted, row_parts))
     return round_up(ceil_divide(rows, row_parts), tile.rows), ceil_divide(panels, column_parts) * tile.columns
 

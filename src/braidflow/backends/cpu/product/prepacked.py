@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
-from braidflow.backends.cpu.product.blocking import Blocking, block_prepacked
+from braidflow.backends.cpu.product.blocking import Blocking, block_prepacked, even_block
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
 from braidflow.backends.cpu.product.kernels import row_reader
 from braidflow.backends.cpu.product.launch import Batch, launch_product
 from braidflow.backends.cpu.product.task import Task
-from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Tile, by_height, choose_tile
+from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Tile, by_height, choose_tile, row_tiles
 from braidflow.backends.cpu.window import Window
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
@@ -24,6 +24,10 @@ from braidflow.kernel.targets.processor import current_target
 _CHUNK_SHARE = 0.125
 _LINE_BYTES = 64
 _PREFETCHED_LINES = 2
+
+
+def _chunk_bytes() -> int:
+    return int(current_target().cache_bytes * _CHUNK_SHARE)
 
 
 class Panels(NamedTuple):
@@ -46,7 +50,7 @@ class Panels(NamedTuple):
         target, of_bytes = current_target(), element is dtypes.int8
         tile = choose_tile(target, dtypes.int32 if of_bytes else element, columns)._replace(of_bytes=of_bytes)
         unit = tile.step * UNROLLED
-        most = max(int(target.cache_bytes * _CHUNK_SHARE) // (taps * tile.columns * element.itemsize), 8 * unit)
+        most = max(_chunk_bytes() // (taps * tile.columns * element.itemsize), 8 * unit)
         chunks = ceil_divide(run, most)
         return Panels(
             tile, groups, columns, taps, run, round_up(ceil_divide(run, chunks), unit if chunks > 1 else tile.step)
@@ -67,12 +71,15 @@ class Panels(NamedTuple):
 def _prepacked(
     builder: Builder, tile: Tile, source: dtype, result: dtype, window_rank: int, has_bias: bool, form: Form
 ) -> None:
-    """As `product`, one panel at a time, so that each weight comes from memory once for all the task's rows."""
-    task = Task(builder, tile, window_rank, 1, source, left=source, right=tile.word, result=result)
+    """As `product`, a chunk at a time, so that each weight comes from memory once for all the task's rows.
+
+    Short panels are taken a group at a time, so that a tile's rows are used again while they are in the first cache.
+    """
+    task = Task(builder, tile, window_rank, 1, source, keeps_rows=True, left=source, right=tile.word, result=result)
     first_column = task.shifts["bias"] + task.first_column
     bias = builder.buffer("bias", tile.dtype) + first_column if has_bias else None
     finisher = Finisher(builder, form, tile, first_column, task.columns, task.row_index)
-    panel_words, pace, padding = builder.integers("panels", 3)
+    panel_words, group, pace, padding = builder.integers("panels", 4)
     if tile.of_bytes and window_rank:
         with builder.when(task.packed[0] == 0):
             for at in builder.range(0, tile.steps(task.run), tile.lanes):
@@ -89,30 +96,32 @@ def _prepacked(
         operands["result"] + task.first_column,
     )
     tap_words = tile.steps(task.depth_block) * tile.columns
-    for column in builder.range(0, task.columns, tile.columns):
-        chunk = builder.variable((task.first_column + column) // tile.columns * panel_words)
+    for first in builder.range(0, task.columns, group):
+        end = minimum(first + group, task.columns)
+        chunk = builder.variable((task.first_column + first) // tile.columns * panel_words)
         for start in builder.range(0, task.run, task.depth_block):
-            words, depth = operands["right"] + chunk.value, minimum(task.run - start, task.depth_block)
-            chunk.value += taps * tap_words
+            chunks, depth = operands["right"] + chunk.value, minimum(task.run - start, task.depth_block)
+            chunk.value += taps * tap_words * (group // tile.columns)
             coming = builder.variable(chunk.value * tile.word.itemsize)
             is_last = start + depth >= task.run
-            for row in builder.range(0, task.rows, tile.rows):
-                rows = minimum(task.rows - row, tile.rows)
+            for row, rows in row_tiles(builder, tile, task.rows):
                 held = task.held + select(task.depth_block < task.run, row * tile.columns, 0)
 
                 def place(index: Value, row: Value = row) -> Value:
                     return task.table[row + index] >> (result.itemsize.bit_length() - 1)
 
-                with builder.when(is_last):
-                    finisher.prefetch(place, rows, column)
-                for sums in by_height(builder, tile, rows):
-                    for tap in builder.range(taps):
-                        _add_tap(task, sums, tap, row, start, depth, words + tap * tap_words, coming, pace)
-                    with builder.when(start > 0):
-                        sums.add_held(held)
-                    sums.hold(held)
-                with builder.when(is_last):
-                    finisher.finish(held, bias, place, rows, (column, minimum(column + tile.columns, task.columns)))
+                for column in builder.range(first, end, tile.columns):
+                    words = chunks + (column - first) // tile.columns * panel_words
+                    with builder.when(is_last):
+                        finisher.prefetch(place, rows, column)
+                    for sums in by_height(builder, tile, rows, 2):
+                        for tap in builder.range(taps):
+                            _add_tap(task, sums, tap, row, start, depth, words + tap * tap_words, coming, pace)
+                        with builder.when(start > 0):
+                            sums.add_held(held)
+                        sums.hold(held)
+                    with builder.when(is_last):
+                        finisher.finish(held, bias, place, rows, (column, minimum(column + tile.columns, end)))
 
 
 def _add_tap(
@@ -162,6 +171,7 @@ def multiply_prepacked(
         ceil_divide(UNROLLED * tile.columns * tile.word.itemsize, ceil_divide(rows, tile.rows)),
         _PREFETCHED_LINES * _LINE_BYTES,
     )
+    group = 1 if depth < run else _chunk_bytes() // (panels.panel_words * tile.word.itemsize)
     launch_product(
         program,
         _prepacked(tile, left.dtype, result.dtype, window.rank, bias is not None, epilogue.form),
@@ -177,6 +187,11 @@ def multiply_prepacked(
         right=weight,
         result=result.offset * result.dtype.itemsize,
         bias=bias,
-        panels=(panels.panel_words, pace, padding * 0x01010101),
+        panels=(
+            panels.panel_words,
+            even_block(column_block, group * tile.columns, tile.columns),
+            pace,
+            padding * 0x01010101,
+        ),
         **epilogue.arguments(ceil_divide(window.rows, rows)),
     )

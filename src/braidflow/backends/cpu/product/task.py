@@ -16,20 +16,33 @@ class Task:
     """What the kernels work out first: the task's block, its operands' addresses, and the parts of its scratch."""
 
     def __init__(
-        self, builder: Builder, tile: Tile, window_rank: int, batch_rank: int, source: dtype, **types: dtype
+        self,
+        builder: Builder,
+        tile: Tile,
+        window_rank: int,
+        batch_rank: int,
+        source: dtype,
+        keeps_rows: bool = False,
+        **types: dtype,
     ) -> None:
-        """`source` is the type under the window, and `types` are those of the operands."""
+        """`source` is the type under the window, and `types` are those of the operands.
+
+        Consecutive tasks, which mostly go to one thread, share their columns; or their rows, if it `keeps_rows`.
+        """
         self.walker = WindowWalker(builder, window_rank)
         rows, columns, self.run = builder.integers("extents", 3)
         row_block, column_block, self.depth_block = builder.integers("blocks", 3)
         self.pitch = builder.integer("pitch")
         grid = builder.integers("grid", batch_rank + 2)
-        *batch, column_index, row_index = unravel(builder.task, grid)
+        order = slice(None, None, -1 if keeps_rows else 1)
+        grid[-2:] = grid[-2:][order]
+        *batch, outer, inner = unravel(builder.task, grid)
+        column_index, row_index = (outer, inner)[order]
         self.first_row, self.first_column = row_index * row_block, column_index * column_block
         self.rows = minimum(rows - self.first_row, row_block)
         self.columns = minimum(columns - self.first_column, column_block)
         self.batch, self.row_index, self.column_block = batch, row_index, column_block
-        # Tasks with the same identity read the same block of the right operand.
+        # The same for the tasks that share those columns or rows.
         self.identity = 1 + builder.task // grid[-1]
         self.shifts = {name: dot(batch, builder.integers(f"{name}_strides", batch_rank)) for name in (*types, "bias")}
         self.operands = {name: builder.buffer(name, kind) + self.shifts[name] for name, kind in types.items()}

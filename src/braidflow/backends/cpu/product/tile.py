@@ -83,8 +83,9 @@ def choose_tile(target: Target, element: dtype, columns: int) -> Tile:
 
 
 class Accumulators:
-    def __init__(self, builder: Builder, tile: Tile, height: int) -> None:
+    def __init__(self, builder: Builder, tile: Tile, height: int, unrolls: bool = False) -> None:
         self.builder, self.tile, self.height = builder, tile, height
+        self.unrolls = unrolls or height == tile.rows
         self.rows = [[builder.variable(0, tile.dtype, tile.lanes) for _ in range(tile.vectors)] for _ in range(height)]
 
     def accumulate(
@@ -92,10 +93,10 @@ class Accumulators:
     ) -> None:
         """Adds the left operand at (row, k) times row k of the packed panel, for each of `depth` steps.
 
-        A whole tile's loop is unrolled, and calls `prefetch(k)` once for each `UNROLLED` steps.
+        An unrolled loop calls `prefetch(k)` once for each `UNROLLED` steps.
         """
         done: Any = 0
-        if self.height == self.tile.rows:
+        if self.unrolls:
             done = depth & -UNROLLED
             for k in self.builder.range(0, done, UNROLLED):
                 if prefetch is not None:
@@ -170,5 +171,22 @@ def heights_for(builder: Builder, tile: Tile, rows: Value) -> Iterator[int]:
             yield height
 
 
-def by_height(builder: Builder, tile: Tile, rows: Value) -> Iterator[Accumulators]:
-    return (Accumulators(builder, tile, height) for height in heights_for(builder, tile, rows))
+def by_height(builder: Builder, tile: Tile, rows: Value, unrolled: int = 1) -> Iterator[Accumulators]:
+    """The loops of the `unrolled` tallest are unrolled."""
+    heights = heights_for(builder, tile, rows)
+    return (Accumulators(builder, tile, height, height in tile.heights[-unrolled:]) for height in heights)
+
+
+def row_tiles(builder: Builder, tile: Tile, count: Value) -> Iterator[tuple[Value, Value]]:
+    """Each tile's first row and its count of rows.
+
+    The lowest has too few sums to keep the processor busy, so two of the middle height replace it and a whole one.
+    """
+    middle = tile.heights[-2:][0]
+    row = builder.variable(0)
+    for _ in builder.range(0, count, tile.rows):
+        first = row.value
+        left = count - first
+        rows = select((left > tile.rows) & (left <= 2 * middle), middle, minimum(left, tile.rows))
+        row.value += rows
+        yield first, rows

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 from braidflow.backends.cpu.product import packing
 from braidflow.backends.cpu.product.prepacked import Panels
 from braidflow.backends.cpu.product.tile import Tile
 from braidflow.backends.cpu.winograd import transforms
-from braidflow.backends.cpu.winograd.tiles import FILTER_SIDE, PLANE_GAP, TAPS, register_tile
+from braidflow.backends.cpu.winograd.tiles import FILTER_SIDE, PATCH_SIDE, PLANE_GAP, TAPS, register_tile
 from braidflow.core.dtypes import dtype, float32, int64
 from braidflow.kernel import Builder, Pointer, Value
-from braidflow.kernel.math import select
+from braidflow.kernel.math import fma, minimum, select
 
 # Channels summed between two visits to a tile's sums.
 CHUNK = 32
@@ -83,12 +84,23 @@ class Filters:
     def transform_row(self, row: Value, depth: Value) -> None:
         """Only six points at a time, which stay in the first cache until they are used."""
         builder, lanes = self.builder, self.builder.lanes
-        factors = [builder.vector(each, float32).lane(row).splat(lanes) for each in transforms.FILTER_FACTORS]
-        for at in builder.range(0, depth * self.tile.columns, lanes):
-            taps = [(self.at_tap(tap) + at).load(lanes) for tap in range(TAPS)]
-            line = [transforms.combination(taps[column::FILTER_SIDE], factors) for column in range(FILTER_SIDE)]
-            for column, value in enumerate(transforms.filter_line(line)):
-                (self.at_point(column) + at).store(value)
+        is_edge = (row == 0) | (row == PATCH_SIDE - 1)
+
+        def transform(across: Callable[[Value, int], Value]) -> None:
+            for at in builder.range(0, depth * self.tile.columns, lanes):
+                for column, value in enumerate(transforms.evaluated([across(at, each) for each in range(FILTER_SIDE)])):
+                    (self.at_point(column) + at).store(value)
+
+        def between_edges(at: Value, column: int) -> Value:
+            top, middle, bottom = ((self.at_tap(tap) + at).load(lanes) for tap in range(column, TAPS, FILTER_SIDE))
+            return fma(fma(bottom, point, middle), point, top)
+
+        with builder.when(is_edge):
+            first = minimum(row, FILTER_SIDE - 1) * FILTER_SIDE
+            transform(lambda at, column: (self.at_tap(first + column) + at).load(lanes))
+        with builder.when(~is_edge):
+            point = builder.vector(transforms.FINITE_POINTS, float32).lane(row).splat(lanes)
+            transform(between_edges)
 
     def prefetch(self, point: Value, start: Value) -> None:
         """A 36th of the next chunk, which after the last is the first of the next panel."""

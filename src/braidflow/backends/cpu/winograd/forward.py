@@ -12,7 +12,7 @@ from braidflow.backends.common.program import Program
 from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
 from braidflow.backends.cpu.product.kernels import row_prefetcher, row_reader
-from braidflow.backends.cpu.product.tile import Accumulators, Tile, by_height
+from braidflow.backends.cpu.product.tile import Accumulators, Tile, by_height, row_tiles
 from braidflow.backends.cpu.window import Window, clear
 from braidflow.backends.cpu.winograd import transforms
 from braidflow.backends.cpu.winograd.filters import CHUNK, Filters, Order, plane_size
@@ -91,10 +91,10 @@ class _Task:
 
     def multiply(self, point: Value, panel: Pointer, start: Value, depth: Value) -> None:
         tile = self.tile
-        for row in self.builder.range(0, self.count, tile.rows):
+        for row, rows in row_tiles(self.builder, tile, self.count):
             inputs = self.inputs + ((start // CHUNK * POINTS + point) * self.input_plane + row * CHUNK)
             held = self.sums + (point * self.sum_plane + row * tile.columns)
-            for sums in by_height(self.builder, tile, self.count - row):
+            for sums in by_height(self.builder, tile, rows, 2):
                 prefetch = row_prefetcher(tile, inputs + 2 * tile.rows * CHUNK)
                 sums.accumulate(
                     depth, row_reader(tile, [inputs + at * CHUNK for at in range(sums.height)]), panel, prefetch

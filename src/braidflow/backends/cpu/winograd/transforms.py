@@ -7,13 +7,15 @@ keep the powers close together, and so the rounding small.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from braidflow.core import dtypes
 from braidflow.kernel import Builder, Value
 from braidflow.kernel.math import fma
 
 NEAR, FAR = 0.625, 1.5
+FINITE_POINTS = 0, NEAR, -NEAR, FAR, -FAR
 # Each finite point's product of distances to the others.
 _AT_ZERO = (NEAR * FAR) ** 2
 _DIVISORS = {NEAR: 2 * NEAR**2 * (NEAR**2 - FAR**2), FAR: 2 * FAR**2 * (FAR**2 - NEAR**2)}
@@ -45,15 +47,6 @@ def _both_signs(even: Value, odd: Value, factor: float) -> Line:
     return fma(odd, factor, even), fma(odd, -factor, even)
 
 
-def _sums_and_differences(line: Line) -> tuple[Line, Line]:
-    return (line[1] + line[2], line[3] + line[4]), (line[1] - line[2], line[3] - line[4])
-
-
-def _weighted(pair: Line, factor: Callable[[float], float], addend: Any = None) -> Value:
-    near = pair[0] * factor(NEAR) if addend is None else fma(pair[0], factor(NEAR), addend)
-    return fma(pair[1], factor(FAR), near)
-
-
 def _patch(line: Line) -> Line:
     first, last = (fma(line[at], _AT_ZERO, fma(line[at + 2], -(NEAR**2 + FAR**2), line[at + 4])) for at in (0, 1))
     near, far = (
@@ -63,58 +56,30 @@ def _patch(line: Line) -> Line:
     return first, *near, *far, last
 
 
-def filter_line(line: Line) -> Line:
-    near, far = (
-        _both_signs(fma(line[2], point**2, line[0]) * (1 / divisor), line[1], point / divisor)
-        for point, divisor in _DIVISORS.items()
-    )
-    return line[0] * (1 / _AT_ZERO), *near, *far, line[2]
+def evaluated(line: Line) -> Line:
+    """At the six points, of a line of three or four values."""
+
+    def at(point: float) -> Line:
+        odd = fma(line[3], point**2, line[1]) if len(line) > 3 else line[1]
+        return _both_signs(fma(line[2], point**2, line[0]), odd, point)
+
+    return line[0], *at(NEAR), *at(FAR), line[-1]
 
 
-def _result(line: Line) -> Line:
-    sums, differences = _sums_and_differences(line)
-    return (
-        sums[0] + sums[1] + line[0],
-        _weighted(differences, lambda point: point),
-        _weighted(sums, lambda point: point**2),
-        _weighted(differences, lambda point: point**3, line[5]),
-    )
+def _gathered(count: int, line: Line) -> Line:
+    """The transpose of `evaluated`. It also divides each point by its distances, which here is nearly free."""
+    pairs = (line[1] + line[2], line[3] + line[4]), (line[1] - line[2], line[3] - line[4])
+    results = []
+    for power in range(count):
+        (near, far), factors = pairs[power % 2], [point**power / divisor for point, divisor in _DIVISORS.items()]
+        own = line[0] * (1 / _AT_ZERO) if power == 0 else line[5] if power == count - 1 else None
+        results.append(fma(far, factors[1], near * factors[0] if own is None else fma(near, factors[0], own)))
+    return results
 
 
-def _result_gradient(line: Line) -> Line:
-    near, far = (
-        _both_signs(fma(line[2], point**2, line[0]), fma(line[3], point**2, line[1]), point) for point in (NEAR, FAR)
-    )
-    return line[0], *near, *far, line[3]
-
-
-def _filter_gradient(line: Line) -> Line:
-    sums, differences = _sums_and_differences(line)
-    return (
-        _weighted(sums, lambda point: 1 / _DIVISORS[point], line[0] * (1 / _AT_ZERO)),
-        _weighted(differences, lambda point: point / _DIVISORS[point]),
-        _weighted(sums, lambda point: point**2 / _DIVISORS[point], line[5]),
-    )
-
-
-def combination(line: Line, factors: Line) -> Value:
-    return fma(line[2], factors[2], fma(line[1], factors[1], line[0] * factors[0]))
-
-
-# `filter_line` as a matrix: for each of its inputs, the factor at each point.
-FILTER_FACTORS = [
-    [
-        (power == 0) / _AT_ZERO,
-        *((sign * point) ** power / divisor for point, divisor in _DIVISORS.items() for sign in (1, -1)),
-        float(power == 2),
-    ]
-    for power in range(3)
-]
 PATCH = Transform(6, 6, _patch)
-RESULT = Transform(6, 4, _result)
-# The transposes of that and of `filter_line`.
-RESULT_GRADIENT = Transform(4, 6, _result_gradient)
-FILTER_GRADIENT = Transform(6, 3, _filter_gradient)
+RESULT, RESULT_GRADIENT = Transform(6, 4, partial(_gathered, 4)), Transform(4, 6, evaluated)
+FILTER_GRADIENT = Transform(6, 3, partial(_gathered, 3))
 
 
 def is_any_unusable(total: Value) -> Value:
