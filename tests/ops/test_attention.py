@@ -96,6 +96,34 @@ def test_blocks_that_a_mask_hides_or_leaves_alone(cores, boolean):
     compare(operands((2,), 330, 300, 64, 64), mask=band if boolean else np.where(band, 0, -math.inf))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 5, 3), (64, 64, 64), (131, 33, 70), (401, 128, 200)])
+def test_one_query_over_a_cache(sizes, dtype):
+    compare(operands((2, 3), 1, *sizes), dtype)
+
+
+@pytest.mark.parametrize("boolean", [False, True])
+def test_one_query_over_a_cache_that_is_partly_hidden(boolean):
+    allowed = np.zeros((4, 1, 1, 300), bool)
+    allowed[0, ..., :70] = allowed[1, ..., 200:] = allowed[2, ..., [3, 299]] = True
+    mask = allowed if boolean else np.where(allowed, normal(4, 1, 1, 300), -math.inf)
+    compare(operands((4, 2), 1, 300, 40, 24), mask=mask)
+
+
+def test_one_query_with_shared_heads_large_scores_and_a_nan():
+    query, (_, key, value, _) = normal(2, 6, 1, 16).round() * 8, operands((2, 2), 1, 200, 16, 16)
+    key = key.round()
+    key[1, 0, 130, 2] = math.nan
+    ours, theirs = (
+        library.nn.functional.scaled_dot_product_attention(
+            *(library.tensor(each).float() for each in (query, key, value)), scale=4.0, enable_gqa=True
+        )
+        for library in (flow, torch)
+    )
+    assert ours.isnan().all(-1).flatten().tolist() == [False] * 6 + [True] * 3 + [False] * 3
+    assert_matches(ours, theirs)
+
+
 def test_a_mask_and_is_causal_both_apply():
     compare(operands((2, 3), 70, 131, 64, 64), mask=normal(70, 131), is_causal=True)
 

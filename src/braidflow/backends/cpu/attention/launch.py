@@ -12,7 +12,9 @@ from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program, schedule
 from braidflow.backends.common.reduction import reduce_elements
 from braidflow.backends.cpu.attention.blocks import BLOCK, PITCH
-from braidflow.backends.cpu.attention.kernels import Variant, attention, attention_backward
+from braidflow.backends.cpu.attention.decoding import single_attention
+from braidflow.backends.cpu.attention.head import Variant
+from braidflow.backends.cpu.attention.kernels import attention, attention_backward
 from braidflow.backends.cpu.product.tile import choose_tile
 from braidflow.core.dtypes import arithmetic_type, float64
 from braidflow.core.numbering import Numbering
@@ -122,6 +124,10 @@ def _forward(program: Program, query: Operand, key: Operand, value: Operand, mas
     *numbers, causal, numbering = rest
     call = _Call(program, (query, key, value, mask), numbers, causal, numbering)
     call.bind(result=program.output(0))
+    depth, statistics = query.shape[-1] + value.shape[-1], {"peak": program.output(1), "reciprocal": program.output(2)}
+    if call.queries == 1 and not call.variant.dropout:
+        spaces = dict.fromkeys(("queries", "sums"), call.step)
+        return call.launch(single_attention(call.variant), 1, 1, depth, spaces, **statistics)
     span = call.span(call.queries, call.wanted_parts(), 2)
     spaces = {
         **dict.fromkeys(("keys", "values"), BLOCK * call.step),
@@ -129,10 +135,7 @@ def _forward(program: Program, query: Operand, key: Operand, value: Operand, mas
         "sums": (span + BLOCK) * call.step,
         "turned": span // BLOCK * call.turned_rows * PITCH,
     }
-    parts, depth = ceil_divide(call.queries, span), query.shape[-1] + value.shape[-1]
-    call.launch(
-        attention(call.variant), parts, span, depth, spaces, peak=program.output(1), reciprocal=program.output(2)
-    )
+    return call.launch(attention(call.variant), ceil_divide(call.queries, span), span, depth, spaces, **statistics)
 
 
 @schedule("scaled_dot_product_attention_backward")
