@@ -139,7 +139,18 @@ OPENCL_TUNE = Setting(
 )
 PASSES = (
     *("dead_code", "stages", "common", "constants", "layout", "checkpoints", "recompute", "fusion", "sink"),
-    *("pipeline", "reductions", "gathers", "patterns", "scales", "siblings", "integers", "packing", "slopes"),
+    *(
+        "pipeline",
+        "reductions",
+        "gathers",
+        "patterns",
+        "scales",
+        "siblings",
+        "integers",
+        "packing",
+        "slopes",
+        "updates",
+    ),
 )
 SKIP_PASSES = Setting(
     "BRAIDFLOW_SKIP_PASSES",

@@ -23,6 +23,7 @@ from braidflow.graph.passes.schedule import hoist_reductions, interleave_stages
 from braidflow.graph.passes.sink import sink_updates
 from braidflow.graph.passes.slopes import keep_slopes
 from braidflow.graph.passes.stages import split_into_stages
+from braidflow.graph.passes.updates import join_updates
 from braidflow.graph.plan import Plan
 from braidflow.tensor.autocast import casting_to
 
@@ -44,6 +45,7 @@ JOINT: dict[str, Pass] = {
 FINAL: dict[str, Pass] = {
     "dead_code": remove_dead_code,
     "fusion": lambda computation: join_depthwise(fuse(computation)),
+    "updates": join_updates,
     "sink": sink_updates,
 }
 # With global tensors, the first see what all ranks do, and the others one rank's part.

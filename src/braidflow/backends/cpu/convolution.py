@@ -11,7 +11,7 @@ from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.cpu import depthwise, winograd
 from braidflow.backends.cpu.matmul import Ending, product_schedule
-from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed, unpacked_type
+from braidflow.backends.cpu.product import Batch, is_shallow, multiply, multiply_transposed, unpacked_type
 from braidflow.backends.cpu.product.epilogue import Unwritten
 from braidflow.backends.cpu.window import Window
 from braidflow.core.convolution import Convolution
@@ -63,7 +63,7 @@ def _taps(weight: Operand, extents: Shape, dilation: Shape, padding: Shape) -> l
     ]
 
 
-def uses_winograd(result: TensorMeta, weight: TensorMeta, form: Convolution) -> bool:
+def uses_winograd(result: TensorMeta | Operand, weight: TensorMeta, form: Convolution) -> bool:
     filters = Operand(0, weight.dtype, tuple(weight.shape), dense(weight.shape))
     taps = _taps(filters, filters.shape[2:], form.dilation, form.padding)
     window = Window(replaced(result.shape, 1), (), (), steps=form.stride, taps=taps)
@@ -205,11 +205,19 @@ def _input_gradient(
                 _multiply(program, part, grad, window, weight.window((run, columns), (length, 1)), bias, groups)
 
 
+def _gradient_takes_epilogue(grad: Operand, weight: TensorMeta, form: Convolution) -> bool:
+    counts = replaced(grad.shape, 1)
+    if uses_winograd(grad, weight, form):
+        return winograd.sums_at_once(Window(counts, (), ()))
+    return form.groups == 1 and is_shallow(math.prod(counts), weight.shape[0], math.prod(weight.shape[1:]))
+
+
 @product_schedule("convolution_weight_grad")
 def _weight_gradient(
     program: Program, ending: Ending, grad: Operand, input: Operand, form: Convolution, size: Shape
 ) -> None:
-    with ending(channels_last_order(grad.ndim), False) as result:
+    weight = program.metas[0]
+    with ending(channels_last_order(grad.ndim), _gradient_takes_epilogue(grad, weight, form), False) as result:
         grad = _channels_last(program, grad, result.dtype)
         source, window, _ = forward_window(program, input, grad, result, form, result.dtype)
         rows, length = result.shape[0] // form.groups, _row_length(result)

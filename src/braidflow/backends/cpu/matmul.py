@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from braidflow.backends.common.elementwise import arranged, copy
 from braidflow.backends.common.operand import Operand, coalesce
 from braidflow.backends.common.program import Program, Schedule, schedule
-from braidflow.backends.cpu.product import Batch, multiply, multiply_transposed, product_type, unpacked_type
+from braidflow.backends.cpu.product import Batch, is_shallow, multiply, multiply_transposed, product_type, unpacked_type
 from braidflow.backends.cpu.window import Window
 from braidflow.core.dtypes import dtype
 
@@ -77,7 +77,9 @@ def matrix_product(program: Program, result: Operand, left: Operand, right: Oper
 @product_schedule("matmul")
 def _matmul(program: Program, ending: Ending, left: Operand, right: Operand) -> None:
     rank = max(left.ndim, right.ndim)
-    with ending(range(rank), right.shape[-1] > 1 and _runs_along(left, -1), rank == 2) as result:
+    is_plain = _runs_along(left, -1)
+    takes_epilogue = right.shape[-1] > 1 and (is_plain or is_shallow(*left.shape[:-3:-1], right.shape[-1]))
+    with ending(range(rank), takes_epilogue, rank == 2 and is_plain) as result:
         left, right = (each.expand((*result.shape[:-2], *each.shape[-2:])) for each in (left, right))
         matrix_product(program, result, left, right, None)
 

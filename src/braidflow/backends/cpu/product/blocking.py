@@ -77,8 +77,13 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
     return Blocking(even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
 
 
-def block_transposed(target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int) -> Blocking:
-    """The cheapest of a few cuts. Each block of rows packs the right operand again, and each of columns the left."""
+def block_transposed(
+    target: Target, tile: Tile, batches: int, rows: int, columns: int, points: int, is_whole: bool = False
+) -> Blocking:
+    """The cheapest of a few cuts. Each block of rows packs the right operand again, and each of columns the left.
+
+    A sum that `is_whole` is not cut into pieces.
+    """
     most_points = _POINT_BLOCK * tile.step
     most_columns = _room(target, tile, _TRANSPOSED_CACHE_SHARE) // even_block(points, most_points, tile.step)
     cores = min(_cores(), wanted_tasks(batches * rows * columns * points))
@@ -101,7 +106,7 @@ def block_transposed(target: Target, tile: Tile, batches: int, rows: int, column
             even_block(ceil_divide(points, pieces), most_points, tile.step),
             ceil_divide(points, pieces),
         ): None
-        for row_parts, column_parts, pieces in itertools.product(parts, repeat=3)
+        for row_parts, column_parts, pieces in itertools.product(parts, parts, [1] if is_whole else parts)
         if row_parts * column_parts * pieces <= 8 * cores
     }
     return min(cuts, key=cost)

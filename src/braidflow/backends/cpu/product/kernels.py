@@ -133,18 +133,21 @@ def transposed_product(
     batch_rank: int,
     narrow: bool = False,
     in_place: bool = False,
+    form: Form | None = None,
 ) -> None:
     """result[row, (tap, c)] = the sum over the window's points k of left[k][row] * right[k, tap][c].
 
     The last batch dimension cuts the points into pieces, each with a result of its own. The left
-    operand must step evenly from point to point. A 16-bit result is summed in scratch memory, and rounded at the end.
+    operand must step evenly from point to point. With an epilogue's `form` there is one piece, which is summed in
+    scratch memory and finished a row of tiles at a time.
     Read `in_place`, the left operand has the type of the sums, and its rows fill their last tile.
     """
     task = Task(builder, tile, window_rank, batch_rank, element, left=element, right=element, result=stored)
     points, piece, stride = builder.integer("points"), builder.integer("piece"), builder.integer("result_stride")
     operands, left_stride = task.operands, builder.integer("left_stride")
     result = operands["result"] + (task.first_row * stride + task.first_column)
-    totals, pitch = (result, stride) if stored is tile.dtype else (task.held, task.column_block)
+    totals, pitch = (result, stride) if form is None else (task.held, task.column_block)
+    finisher = form and Finisher(builder, form, tile, task.first_column, task.columns, task.row_index)
     first = task.batch[-1] * piece
     last = minimum(first + piece, points)
     left, width = operands["left"] + task.first_row, tile.strip.columns
@@ -182,18 +185,26 @@ def transposed_product(
             coming.aim(strip + select(first_row + width < task.rows, width, depth * left_stride - first_row))
             for row in builder.range(0, rows, tile.rows):
                 reader = strip_reader(strip + row, left_stride) if in_place else strip_reader(task.strips + row, width)
-                for height in heights_for(builder, tile, rows - row):
+                own, count = first_row + row, minimum(rows - row, tile.rows)
+                line = totals + (own if form is None else select(depth < last - first, own, 0)) * pitch
+
+                def place(index: Value, own: Value = own) -> Value:
+                    return (result + (own + index) * stride).address() >> (stored.itemsize.bit_length() - 1)
+
+                for height in heights_for(builder, tile, count):
                     for column in builder.range(0, task.columns, tile.columns):
-                        destination = _lines(totals + ((first_row + row) * pitch + column), pitch)
+                        destination = _lines(line + column, pitch)
                         panel, prefetch = task.panels + column // tile.columns * panel_size, coming.for_next_tile()
                         _prefetch_tile(tile, destination, height)
+                        if finisher is not None:
+                            with builder.when(start + depth >= last):
+                                finisher.prefetch(place, count, column)
                         sums = Accumulators(builder, tile, height)
                         sums.accumulate(steps, reader, panel, prefetch)
-                        sums.store(destination, rows - row, task.columns - column, start > first, None)
-    if totals is not result:
-        for row in builder.range(task.rows):
-            for column, mask in builder.vectors(0, task.columns, tile.lanes):
-                (result + (row * stride + column)).store((totals + (row * pitch + column)).load(tile.lanes), mask)
+                        sums.store(destination, count, task.columns - column, start > first, None)
+                if finisher is not None:
+                    with builder.when(start + depth >= last):
+                        finisher.finish(line, None, place, count, (row * 0, task.columns), pitch)
 
 
 def _lines(start: Pointer, stride: Value) -> Lines:

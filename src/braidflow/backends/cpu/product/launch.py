@@ -147,6 +147,11 @@ def multiply(
     )
 
 
+def is_shallow(points: int, rows: int, columns: int) -> bool:
+    """Whether a transposed product has so few points beside its result that it needs no pieces, and takes an epilogue."""
+    return 0 < points <= 2 * min(rows, columns)
+
+
 def multiply_transposed(
     program: Program,
     result: Operand,
@@ -167,9 +172,16 @@ def multiply_transposed(
     if not whole.numel or not points:
         return copy(program, whole, 0)
     tile = choose_tile(target, result.dtype, columns)
-    blocking = block_transposed(target, tile, batches, rows, columns, points)
+    blocking = block_transposed(target, tile, batches, rows, columns, points, isinstance(result, Unwritten))
     pieces = ceil_divide(points, blocking.piece)
     written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), tile.dtype)
+    arguments: dict[str, Any] = {"result": written}
+    form = None
+    if isinstance(written, Unwritten) or written.dtype is not tile.dtype:
+        epilogue = rounding(program, written, columns).epilogue
+        form, arguments = epilogue.form, epilogue.arguments(ceil_divide(rows, blocking.rows))
+        arguments["result"] = written.offset * written.dtype.itemsize
+        arguments["held"] = (blocking.rows if blocking.depth < points else tile.rows) * blocking.columns
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]
     program.operations += 2 * batches * rows * columns * points
     program.work += batches * rows * round_up(columns, tile.columns) * points // _PRODUCTS_PER_WORK
@@ -179,7 +191,9 @@ def multiply_transposed(
     in_place = is_read_little and result.dtype is tile.dtype and rows % tile.rows in (0, *tile.heights)
     launch_product(
         program,
-        kernels.transposed_product(tile, result.dtype, written.dtype, window.rank, len(batch) + 1, narrow, in_place),
+        kernels.transposed_product(
+            tile, result.dtype, written.dtype, window.rank, len(batch) + 1, narrow, in_place, form
+        ),
         tile,
         window,
         [*batch, Batch(pieces, result=written.strides[0])],
@@ -187,15 +201,14 @@ def multiply_transposed(
         blocking,
         blocking.depth,
         (tile.steps(blocking.depth) + kernels.PANEL_GAP) * blocking.columns,
-        held=0 if written.dtype is tile.dtype else blocking.rows * blocking.columns,
         strips=tile.steps(blocking.depth) * tile.strip.columns,
         left=left,
         right=right,
-        result=written,
         result_stride=written.strides[-2],
         points=points,
         piece=blocking.piece,
         left_stride=left_stride,
+        **arguments,
     )
     if pieces > 1:
         reduce_elements(program, SUM_OF_PIECES, [whole], [written], [0])

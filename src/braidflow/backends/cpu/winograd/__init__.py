@@ -3,6 +3,6 @@
 from braidflow.backends.cpu.winograd.filters import panels_of
 from braidflow.backends.cpu.winograd.forward import convolve
 from braidflow.backends.cpu.winograd.tiles import is_faster
-from braidflow.backends.cpu.winograd.weights import weight_gradient
+from braidflow.backends.cpu.winograd.weights import sums_at_once, weight_gradient
 
-__all__ = ["convolve", "is_faster", "panels_of", "weight_gradient"]
+__all__ = ["convolve", "is_faster", "panels_of", "sums_at_once", "weight_gradient"]

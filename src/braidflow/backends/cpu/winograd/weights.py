@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
 from braidflow.backends.common.reduction import reduce_elements
 from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
+from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten
 from braidflow.backends.cpu.product.kernels import strip_reader
 from braidflow.backends.cpu.product.launch import SUM_OF_PIECES
 from braidflow.backends.cpu.product.tile import Tile, by_height
@@ -42,7 +44,7 @@ _COLUMN_BLOCK, _ROW_BLOCK = 128, 512
 class _Task:
     """Its rows are output channels, and its columns input channels."""
 
-    def __init__(self, builder: Builder, tile: Tile, element: dtype, ragged: bool) -> None:
+    def __init__(self, builder: Builder, tile: Tile, element: dtype, ragged: bool, form: Form | None) -> None:
         self.builder, self.tile, self.element, self.ragged, self.tiles = builder, tile, element, ragged, Tiles(builder)
         rows, self.all_columns, row_block, column_block, self.chunk, piece, *parts = builder.integers("extents", 8)
         self.identity, column_part = divmod(builder.task, parts[1])
@@ -61,10 +63,16 @@ class _Task:
         self.patches, self.pixels, self.zeros, self.sums, self.panels, self.strips = regions(
             builder, int64, int64, element, *[float32] * 3
         )
+        one_vector = tile._replace(vectors=1)
+        self.finisher = form and Finisher(builder, form, one_vector, first_column, self.columns, row_part)
         self.sum_plane = tile.strip.columns * tile.columns + PLANE_GAP
 
     def _address(self, table: Pointer, index: Value, side: int, row: Any, column: Any) -> Pointer:
         return self.builder.pointer_at((table + index * side**2 + column)[row * side], self.element)
+
+    def _places(self, row: Value) -> Callable[[Value], Value]:
+        """For an epilogue: where the taps of this output channel, and then of the next, start."""
+        return lambda tap: (self.result + (row * TAPS + tap) * self.all_columns).address() >> 2
 
     def plane(self, width: int) -> Value:
         return self.chunk * width + PLANE_GAP
@@ -98,6 +106,11 @@ class _Task:
         for point in builder.range(POINTS):
             panel = self.panels + (column // tile.columns * POINTS + point) * self.plane(tile.columns)
             strip = self.strips + (first_row // width * POINTS + point) * self.plane(width)
+            if self.finisher is not None:
+                share = ceil_divide(width * TAPS, POINTS)
+                places = self._places(first_row)
+                for at in range(0, tile.columns, 16):
+                    self.finisher.prefetch(lambda tap: places(point * share + tap), share, column + at)
             for row in builder.range(0, rows, tile.rows):
                 # The strip's tiles fetch the next plane between them.
                 coming = strip + self.plane(width) + row * self.chunk
@@ -127,6 +140,9 @@ class _Task:
         )
         with builder.rarely(transforms.is_any_unusable(total.value)):
             self._sum_plainly(taps, row, column, count, mask)
+        if self.finisher is not None:
+            bounds = column, minimum(column + lanes, self.columns)
+            return self.finisher.finish(taps, None, self._places(row), builder.constant(TAPS, int64), bounds)
         for adds in (False, True):
             with builder.when(continues == adds):
                 for tap in range(TAPS):
@@ -151,8 +167,8 @@ class _Task:
 
 
 @kernel
-def _winograd_weight_grad(builder: Builder, tile: Tile, element: dtype, ragged: bool) -> None:
-    task, noted, width = _Task(builder, tile, element, ragged), builder.scratch(int64), tile.strip.columns
+def _winograd_weight_grad(builder: Builder, tile: Tile, element: dtype, ragged: bool, form: Form | None) -> None:
+    task, noted, width = _Task(builder, tile, element, ragged, form), builder.scratch(int64), tile.strip.columns
     clear(builder, task.zeros, maximum(task.rows, task.columns))
     for start in builder.range(task.first, task.last, task.chunk):
         count = minimum(task.last - start, task.chunk)
@@ -174,6 +190,11 @@ def _winograd_weight_grad(builder: Builder, tile: Tile, element: dtype, ragged: 
                         task.add_filter(sums, first_row + row, column + at, count, start > task.first)
 
 
+def sums_at_once(window: Window) -> bool:
+    """Whether each filter is summed in one go, so that an epilogue can take it."""
+    return tile_count(window) <= _CHUNK
+
+
 def weight_gradient(program: Program, result: Operand, grad: Operand, window: Window, source: Operand) -> None:
     """As `product.multiply_transposed`, for a window that `is_faster` accepts."""
     rows, columns, tile, tiles = result.shape[0], result.shape[1] // TAPS, register_tile(), tile_count(window)
@@ -186,16 +207,24 @@ def weight_gradient(program: Program, result: Operand, grad: Operand, window: Wi
     if chunk == piece:
         column_block = even_block(columns, min(column_block, columns * pieces * row_parts // wanted), tile.columns)
     column_parts = ceil_divide(columns, column_block)
-    written = result if pieces == 1 and result.dtype is float32 else program.temporary((pieces, *result.shape), float32)
+    epilogue = result.epilogue if isinstance(result, Unwritten) else None
+    written = (
+        result
+        if epilogue or (pieces == 1 and result.dtype is float32)
+        else program.temporary((pieces, *result.shape), float32)
+    )
     program.operations += 2 * window.rows * TAPS * rows * columns
     program.work += products // 16
     program.launch(
-        _winograd_weight_grad(tile, grad.dtype, bool(rows % tile.lanes or columns % tile.lanes)),
+        _winograd_weight_grad(
+            tile, grad.dtype, bool(rows % tile.lanes or columns % tile.lanes), epilogue and epilogue.form
+        ),
         pieces * row_parts * column_parts,
         extents=(rows, columns, row_block, column_block, chunk, piece, row_parts, column_parts),
         grad=grad,
         source=source,
-        result=written,
+        result=written if epilogue is None else 4 * result.offset,
+        **(epilogue.arguments(row_parts) if epilogue else {}),
         **tile_arguments(window),
         **scratch_regions(
             2 * chunk * POINTS,
