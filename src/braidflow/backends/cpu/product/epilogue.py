@@ -148,10 +148,10 @@ class Finisher:
                 (line + column).store(builder.constant(0, dtypes.float64, tile.lanes), mask)
 
     def prefetch(self, place: Callable[[Value], Value], rows: Value, column: Value) -> None:
-        """The tile's lines arrive while it is computed."""
+        """The tile's lines arrive while it is computed. Writes ask first, or a line that is read too would come twice."""
         for row in self.builder.range(rows):
             start = place(row) + column
-            for pointers, write in ((self.read, False), (() if self.streams else self.stored, True)):
+            for pointers, write in ((() if self.streams else self.stored, True), (self.read, False)):
                 for pointer in pointers:
                     for offset in range(0, self.tile.columns, 64 // pointer.dtype.itemsize):
                         (pointer + start + offset).prefetch(write, level=2)
@@ -191,6 +191,14 @@ class Finisher:
                     total.value += term.cast(total.dtype)
             for line, total in zip(self.sums, totals):
                 (line + column).store((line + column).load(lanes, mask) + total.value.cast(dtypes.float64), mask)
+
+    def finish_by_rows(
+        self, values: Pointer, place: Callable[[Value], Value], rows: Value, columns: Value, pitch: Value
+    ) -> None:
+        """For long rows: walked down their columns, several operands' lines would crowd a few of the cache's sets."""
+        zero = self.builder.constant(0, dtypes.int64)
+        for row in self.builder.range(rows):
+            self.finish(values + row * pitch, None, lambda index: place(row + index), zero + 1, (zero, columns))  # noqa: B023
 
     def _term_types(self, sides: Sequence[Any]) -> list[dtype]:
         trial = Builder("trial", self.builder.target)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from braidflow.backends.cpu.product import packing
 from braidflow.backends.cpu.product.epilogue import Finisher, Form
-from braidflow.backends.cpu.product.lookahead import Lookahead, SteadyLookahead
+from braidflow.backends.cpu.product.lookahead import ComingBlock, Lookahead, SteadyLookahead
 from braidflow.backends.cpu.product.task import Task
 from braidflow.backends.cpu.product.tile import UNROLLED, Accumulators, Lines, Reader, Tile, by_height, heights_for
 from braidflow.core import dtypes
@@ -16,6 +17,16 @@ from braidflow.kernel.math import maximum, minimum, select
 
 # Words between two panels, so that a row of all of them does not fall into one set of the cache.
 PANEL_GAP = 16
+
+
+class _Panel(NamedTuple):
+    """Packed words, and where they lie in the right operand."""
+
+    words: Pointer
+    column: Value
+    start: Value
+    depth: Value
+    coming: ComingBlock | None
 
 
 @kernel
@@ -29,6 +40,7 @@ def product(
     has_bias: bool,
     form: Form | None,
     odd: bool,
+    few_rows: bool = False,
 ) -> None:
     """result[row, column] = bias[column] + the sum over taps and k of left[row, tap][k] * right[tap][k, column].
 
@@ -56,39 +68,41 @@ def product(
                 source += start if transposes else start * stride
                 packing.pack_matrix(builder, tile, panels, panel_size, source, stride, depth, task.columns, transposes)
         task.packed[0] = task.identity
+        is_last = start + depth >= task.run
+        following = select(is_last, 0, start + depth), select(is_last, task.columns, 0)
         for row in builder.range(0, task.rows, group):
             rows = minimum(task.rows - row, group)
             for column in builder.range(0, task.columns, tile.columns):
-                panel = task.panels + column // tile.columns * panel_size
+                coming = ComingBlock(right, stride, transposes).moved(*following).moved(0, column) if few_rows else None
+                panel = _Panel(task.panels + column // tile.columns * panel_size, column, start, depth, coming)
                 if finisher is None:
-                    _write_tile(task, tile, row, column, start, depth, panel, bias)
+                    _write_tile(task, tile, row, panel, bias)
                 else:
-                    _finish_tiles(task, tile, row, rows, column, start, depth, panel, bias, finisher, odd)
+                    _finish_tiles(task, tile, row, rows, panel, bias, finisher, odd)
 
 
-def _accumulate(
-    task: Task, sums: Accumulators, row: Value, start: Value, depth: Value, panel: Pointer, odd: bool = False
-) -> None:
-    tile = sums.tile
+def _accumulate(task: Task, sums: Accumulators, row: Value, panel: _Panel, odd: bool = False) -> None:
+    tile, start, depth = sums.tile, panel.start, panel.depth
     steps, whole = tile.steps(depth), depth // tile.step
     for tap in task.builder.range(task.walker.tap_count):
         lines = [task.address(tap + 1, row + index) + start for index in range(sums.height)]
-        words = panel + tap * (steps * tile.columns)
-        following = task.address(tap + 1, row + tile.rows) + start
-        sums.accumulate(whole, row_reader(tile, lines), words, row_prefetcher(tile, following))
+        words = panel.words + tap * (steps * tile.columns)
+        if panel.coming is None:
+            prefetch = row_prefetcher(tile, task.address(tap + 1, row + tile.rows) + start)
+        else:
+            prefetch = panel.coming.prefetcher(tile, row, task.walker.weight_offset(tap))
+        sums.accumulate(whole, row_reader(tile, lines), words, prefetch)
         if odd:
             with task.builder.when(whole < steps):
                 sums.add_step(_last_reader(tile, lines, depth), words, whole)
 
 
-def _write_tile(
-    task: Task, tile: Tile, row: Value, column: Value, start: Value, depth: Value, panel: Pointer, bias: Pointer | None
-) -> None:
-    destination = _shifted(task, row, column)
+def _write_tile(task: Task, tile: Tile, row: Value, panel: _Panel, bias: Pointer | None) -> None:
+    column, destination = panel.column, _shifted(task, row, panel.column)
     for sums in by_height(task.builder, tile, task.rows - row):
         _prefetch_tile(tile, destination, sums.height)
-        _accumulate(task, sums, row, start, depth, panel)
-        sums.store(destination, task.rows - row, task.columns - column, start > 0, bias and bias + column)
+        _accumulate(task, sums, row, panel)
+        sums.store(destination, task.rows - row, task.columns - column, panel.start > 0, bias and bias + column)
 
 
 def _finish_tiles(
@@ -96,15 +110,13 @@ def _finish_tiles(
     tile: Tile,
     first_row: Value,
     rows: Value,
-    column: Value,
-    start: Value,
-    depth: Value,
-    panel: Pointer,
+    panel: _Panel,
     bias: Pointer | None,
     finisher: Finisher,
     odd: bool,
 ) -> None:
     """A group of tiles, one above the other. They wait in scratch memory between the blocks of their depth."""
+    _, column, start, depth, _ = panel
     builder, is_last = task.builder, start + depth >= task.run
     held = task.held + select(depth < task.run, first_row * task.column_block + column * tile.rows, 0)
 
@@ -115,7 +127,7 @@ def _finish_tiles(
         with builder.when(is_last):
             finisher.prefetch(places(first_row + row), minimum(rows - row, tile.rows), column)
         for sums in by_height(builder, tile, rows - row):
-            _accumulate(task, sums, first_row + row, start, depth, panel, odd)
+            _accumulate(task, sums, first_row + row, panel, odd)
             with builder.when(start > 0):
                 sums.add_held(held)
             sums.hold(held + row * tile.columns)
@@ -204,7 +216,7 @@ def transposed_product(
                         sums.store(destination, count, task.columns - column, start > first, None)
                 if finisher is not None:
                     with builder.when(start + depth >= last):
-                        finisher.finish(line, None, place, count, (row * 0, task.columns), pitch)
+                        finisher.finish_by_rows(line, place, count, task.columns, pitch)
 
 
 def _lines(start: Pointer, stride: Value) -> Lines:

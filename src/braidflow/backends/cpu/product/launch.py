@@ -33,6 +33,8 @@ _NARROW_TILES = 2.5
 # Against so few columns, packing the left operand costs more than reading it in place. Against twice as many it still
 # does, unless its rows lie so far apart that they push each other out of the second cache.
 _FEW_COLUMNS, _LONG_STRIDE = 16, 512
+# Up to so many rows, tiles gain more by fetching the right operand's next block than their own next rows.
+_FEW_ROWS = 200
 
 SUM_OF_PIECES = Reducer(lambda element: [(element, 0)], add_states)
 
@@ -129,9 +131,10 @@ def multiply(
         )
         arguments["held"] = blocking.rows * blocking.columns if blocking.depth < run else group * tile.columns
     form, odd = epilogue and epilogue.form, run % tile.step != 0
+    few_rows = window.rows <= _FEW_ROWS and taps * right.numel * right.dtype.itemsize > target.cache_bytes
     launch_product(
         program,
-        kernels.product(tile, result.dtype, window.rank, len(batch), transposes, bias is not None, form, odd),
+        kernels.product(tile, result.dtype, window.rank, len(batch), transposes, bias is not None, form, odd, few_rows),
         tile,
         window,
         batch,

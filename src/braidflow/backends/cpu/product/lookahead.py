@@ -1,14 +1,44 @@
-"""The tiles of a transposed product fetch what will be read next, which would otherwise wait for each line."""
+"""The tiles of a product fetch what will be read next, which would otherwise wait for each line."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from braidflow.backends.cpu.product.task import Task
 from braidflow.backends.cpu.product.tile import UNROLLED, Tile
 from braidflow.kernel import Pointer, Value
 from braidflow.kernel.math import maximum, minimum, select
 from braidflow.kernel.values import Variable
+
+
+class ComingBlock(NamedTuple):
+    """The block of the right operand that is packed next. With few rows, waiting for it would be much of the time."""
+
+    corner: Pointer
+    stride: Value
+    transposes: bool
+
+    def moved(self, depth: Value | int, column: Value | int) -> ComingBlock:
+        line, within = (column, depth) if self.transposes else (depth, column)
+        return self._replace(corner=self.corner + (line * self.stride + within))
+
+    def prefetcher(self, tile: Tile, row: Value, tap_offset: Value) -> Callable[[Value], None]:
+        """Four tiles, one above the other, each fetch a quarter of the panel that starts at the corner."""
+        quarter, line = row // tile.rows & 3, 64 // self.corner.dtype.itemsize
+        own = self.moved(0, quarter * (tile.columns // 4)) if self.transposes else self.moved(quarter * tile.step, 0)
+
+        def prefetch(k: Value) -> None:
+            if self.transposes:
+                start = own.moved((k & -4 * UNROLLED) * tile.step, k // UNROLLED & 3)
+                places = [start.moved(0, column) for column in range(0, tile.columns // 4, 4)]
+            else:
+                start = own.moved(k * tile.step, 0)
+                places = [start.moved(at, column) for at in range(tile.step) for column in range(0, tile.columns, line)]
+            for place in places:
+                (place.corner + tap_offset).prefetch(level=2)
+
+        return prefetch
 
 
 def _tile_counts(task: Task, tile: Tile) -> tuple[Value, Value]:
@@ -18,7 +48,7 @@ def _tile_counts(task: Task, tile: Tile) -> tuple[Value, Value]:
 
 
 class Lookahead:
-    """Each tile asks for its few lines before it starts, and its loop is left to the arithmetic.
+    """In a transposed product, each tile asks for its few lines before it starts, and leaves its loop alone.
 
     The right operand's next block is in the task's table. A division for each tile would cost all that is gained.
     """
