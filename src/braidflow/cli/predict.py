@@ -44,7 +44,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--device", default="cpu", help=f"cpu, which is the default, or {' or '.join(ACCELERATORS)}")
     parser.add_argument("--threads", type=int, metavar="N", help="the threads that work on a call")
     parser.add_argument("--precision", default="float32", choices=["float32", "float16"], help="storage on a device")
-    parser.add_argument("--tune", action="store_true", help="on OpenCL, time each product's tilings and keep the best")
+    parser.add_argument(
+        "--tune", action="store_true", help="on the CPU or OpenCL, time each product's tilings and keep the best"
+    )
     parser.add_argument("--repeat", type=int, default=10, metavar="N", help="the timed calls after the first; 10")
     parser.add_argument("--output", metavar="FILE.npz", help="save the outputs by name, or a lone one as FILE.npy")
 

@@ -134,6 +134,13 @@ OPENCL_STYLE = Setting(
     "by the device's type",
     _choice("gpu", "cpu"),
 )
+CPU_TUNE = Setting(
+    "BRAIDFLOW_CPU_TUNE",
+    "1: the CPU's products are timed in several ways, and the fastest is kept",
+    _SWITCH,
+    "0",
+    _switch,
+)
 OPENCL_TUNE = Setting(
     "BRAIDFLOW_OPENCL_TUNE", "1: OpenCL products are tuned, as inside `flow.opencl.tuning()`", _SWITCH, "0", _switch
 )

@@ -41,8 +41,11 @@ def _checked_precision(precision: Any, place: devices.device) -> dtypes.dtype:
     return dtypes.BY_NAME[name]
 
 
-def _tuned(function: Callable[..., T], *arguments: Any) -> T:
-    from braidflow.backends.gpu.tuning import tuning
+def _tuned(place: devices.device, function: Callable[..., T], *arguments: Any) -> T:
+    if place is CPU:
+        from braidflow.backends.cpu.tuning import tuning
+    else:
+        from braidflow.backends.gpu.tuning import tuning
 
     with tuning():
         return function(*arguments)
@@ -52,7 +55,8 @@ class Predictor:
     """An ONNX model, from a path, bytes or an `onnx.ModelProto`. Any thread may create, call, close or drop it.
 
     `threads` is how many work on one call, its caller included; by default, `get_num_threads()` as it is now. On a
-    device, `precision="float16"` stores float32 tensors in half the space. On OpenCL, `tune` times products' tilings.
+    device, `precision="float16"` stores float32 tensors in half the space. Except on CUDA, `tune` times
+    products' tilings.
     """
 
     def __init__(
@@ -96,7 +100,9 @@ class Predictor:
             places.append(CPU)
             # An empty context has none of the caller's variables, such as NumPy's error state.
             context = contextvars.Context()
-            return context.run(_tuned, function, *arguments) if self._tune else context.run(function, *arguments)
+            if self._tune:
+                return context.run(_tuned, self._device, function, *arguments)
+            return context.run(function, *arguments)
         finally:
             del places[depth:]
             own.clear()

@@ -14,6 +14,7 @@ from braidflow.backends.common.program import Program, schedule
 from braidflow.backends.cpu.matmul import PRODUCTS
 from braidflow.backends.cpu.product import product_type
 from braidflow.backends.cpu.product.epilogue import Epilogue, Unwritten
+from braidflow.backends.cpu.tuning import tunable
 from braidflow.core import strides
 
 
@@ -22,6 +23,11 @@ def _fused(program: Program, *arguments: Any) -> None:
     *inputs, fusion = arguments
     if fusion.head is None:
         return compute_fused(program, fusion, inputs, private_order(program, fusion.shape))
+    return _after_product(program, fusion, inputs)
+
+
+@tunable
+def _after_product(program: Program, fusion: Any, inputs: Sequence[Operand]) -> None:
     head = fusion.head
     sides = inputs[head.input_count :]
 

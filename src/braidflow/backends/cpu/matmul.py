@@ -10,6 +10,7 @@ from braidflow.backends.common.elementwise import arranged, copy
 from braidflow.backends.common.operand import Operand, coalesce
 from braidflow.backends.common.program import Program, Schedule, schedule
 from braidflow.backends.cpu.product import Batch, is_shallow, multiply, multiply_transposed, product_type, unpacked_type
+from braidflow.backends.cpu.tuning import tunable
 from braidflow.backends.cpu.window import Window
 from braidflow.core.dtypes import dtype
 
@@ -23,7 +24,7 @@ PRODUCTS: dict[str, Schedule] = {}
 def product_schedule(name: str) -> Callable[[Schedule], Schedule]:
     def register(function: Schedule) -> Schedule:
         PRODUCTS[name] = function
-        schedule(name)(lambda program, *arguments: function(program, functools.partial(_plain, program), *arguments))
+        schedule(name)(tunable(lambda program, *rest: function(program, functools.partial(_plain, program), *rest)))
         return function
 
     return register

@@ -6,6 +6,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from braidflow.backends.cpu.product.leanings import leanings
 from braidflow.backends.cpu.product.tile import Tile
 from braidflow.core.shapes import ceil_divide, round_up
 from braidflow.kernel.targets.processor import Target
@@ -50,12 +51,12 @@ def even_block(size: int, most: int, unit: int) -> int:
 
 
 def wanted_tasks(products: int) -> int:
-    return max(1, min(8 * _cores(), products // (_TASK_PRODUCTS // 8)))
+    return max(1, int(leanings().tasks * min(8 * _cores(), products // (_TASK_PRODUCTS // 8))))
 
 
 def _room(target: Target, tile: Tile, share: float = _CACHE_SHARE) -> int:
     """The elements in a packed block."""
-    return int(target.cache_bytes * share) // tile.word.itemsize * tile.step
+    return int(target.cache_bytes * share * leanings().cache) // tile.word.itemsize * tile.step
 
 
 def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: int, taps: int, run: int) -> Blocking:
@@ -74,6 +75,7 @@ def block_product(target: Target, tile: Tile, batches: int, rows: int, columns: 
         # Rounded down to whole tiles, a product that wants one task would get two, and wake the pool.
         share = round_up(rows * ceil_divide(columns, column_block) // wanted, tile.rows)
         most_rows = min(most_rows, max(share, tile.rows))
+    most_rows = int(most_rows * leanings().rows)
     return Blocking(even_block(rows, min(most_rows, 1024, 2**15 // taps), tile.rows), column_block, depth)
 
 
@@ -84,7 +86,7 @@ def block_transposed(
 
     A sum that `is_whole` is not cut into pieces.
     """
-    most_points = _POINT_BLOCK * tile.step
+    most_points = int(_POINT_BLOCK * leanings().points) * tile.step
     most_columns = _room(target, tile, _TRANSPOSED_CACHE_SHARE) // even_block(points, most_points, tile.step)
     cores = min(_cores(), wanted_tasks(batches * rows * columns * points))
 
@@ -109,7 +111,7 @@ def block_transposed(
         for row_parts, column_parts, pieces in itertools.product(parts, parts, [1] if is_whole else parts)
         if row_parts * column_parts * pieces <= 8 * cores
     }
-    return min(cuts, key=cost)
+    return sorted(cuts, key=cost)[: 1 + leanings().cut][-1]
 
 
 def block_prepacked(target: Target, tile: Tile, groups: int, rows: int, columns: int, steps: int) -> tuple[int, int]:
@@ -119,11 +121,10 @@ def block_prepacked(target: Target, tile: Tile, groups: int, rows: int, columns:
     """
     panels, panel_bytes = ceil_divide(columns, tile.columns), steps * tile.columns * tile.word.itemsize
     wanted = ceil_divide(wanted_tasks(groups * rows * columns * steps), groups)
-    if panels * panel_bytes <= target.cache_bytes * _CACHE_SHARE and rows >= 4 * tile.rows * wanted:
-        return even_block(rows, min(rows // wanted, _MOST_PREPACKED_ROWS), tile.rows), panels * tile.columns
-    row_parts = max(
-        ceil_divide(rows, _MOST_PREPACKED_ROWS), min(ceil_divide(wanted, 2 * panels), rows // (8 * tile.rows))
-    )
+    most_rows = int(_MOST_PREPACKED_ROWS * leanings().rows)
+    if panels * panel_bytes <= target.cache_bytes * _CACHE_SHARE * leanings().cache and rows >= 4 * tile.rows * wanted:
+        return even_block(rows, min(rows // wanted, most_rows), tile.rows), panels * tile.columns
+    row_parts = max(ceil_divide(rows, most_rows), min(ceil_divide(wanted, 2 * panels), rows // (8 * tile.rows)))
     if row_parts > _cores():
         row_parts = round_up(row_parts, _cores())
     column_parts = min(panels, ceil_divide(wanted, row_parts))

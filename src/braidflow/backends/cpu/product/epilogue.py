@@ -148,7 +148,7 @@ class Finisher:
                 (line + column).store(builder.constant(0, dtypes.float64, tile.lanes), mask)
 
     def prefetch(self, place: Callable[[Value], Value], rows: Value, column: Value) -> None:
-        """The tile's lines arrive while it is computed. Writes ask first, or a line that is read too would come twice."""
+        """The tile's lines arrive while it is computed. Writes ask first, so that no line is asked for twice."""
         for row in self.builder.range(rows):
             start = place(row) + column
             for pointers, write in ((() if self.streams else self.stored, True), (self.read, False)):

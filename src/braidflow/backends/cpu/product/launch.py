@@ -14,6 +14,7 @@ from braidflow.backends.common.reduction import reduce_elements
 from braidflow.backends.cpu.product import kernels
 from braidflow.backends.cpu.product.blocking import Blocking, block_product, block_transposed
 from braidflow.backends.cpu.product.epilogue import Unwritten, rounding
+from braidflow.backends.cpu.product.leanings import leanings
 from braidflow.backends.cpu.product.streaming import is_streamed, multiply_streamed
 from braidflow.backends.cpu.product.tile import Tile, choose_tile, is_paired
 from braidflow.backends.cpu.window import Window
@@ -114,7 +115,7 @@ def multiply(
         return
     if batches == 1 and is_streamed(window, right):
         return multiply_streamed(program, result, left, window, right, bias)
-    tile = choose_tile(target, result.dtype, columns)
+    tile = choose_tile(target, result.dtype, columns, leanings().tile)
     if result.dtype is not tile.dtype:
         result = rounding(program, result, columns)
     blocking = block_product(target, tile, batches, window.rows, columns, taps, run)
@@ -151,7 +152,7 @@ def multiply(
 
 
 def is_shallow(points: int, rows: int, columns: int) -> bool:
-    """Whether a transposed product has so few points beside its result that it needs no pieces, and takes an epilogue."""
+    """Whether a transposed product has so few points that it needs no pieces, and so can take an epilogue."""
     return 0 < points <= 2 * min(rows, columns)
 
 
@@ -174,7 +175,7 @@ def multiply_transposed(
     )
     if not whole.numel or not points:
         return copy(program, whole, 0)
-    tile = choose_tile(target, result.dtype, columns)
+    tile = choose_tile(target, result.dtype, columns, leanings().tile)
     blocking = block_transposed(target, tile, batches, rows, columns, points, isinstance(result, Unwritten))
     pieces = ceil_divide(points, blocking.piece)
     written = whole if pieces == 1 else program.temporary((pieces, *whole.shape), tile.dtype)

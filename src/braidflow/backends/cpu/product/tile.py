@@ -65,8 +65,11 @@ def is_paired(target: Target, element: dtype) -> bool:
     return element is dtypes.bfloat16 and target.multiplies_pairs
 
 
-def choose_tile(target: Target, element: dtype, columns: int) -> Tile:
-    """The tile that wastes least on this many columns. Registers hold it, one row of the panel and one broadcast."""
+def choose_tile(target: Target, element: dtype, columns: int, place: int = 0) -> Tile:
+    """The tile that wastes least on this many columns, or the one so many places behind it.
+
+    Registers hold it, one row of the panel and one broadcast.
+    """
 
     def cost(tile: Tile) -> float:
         loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
@@ -79,7 +82,7 @@ def choose_tile(target: Target, element: dtype, columns: int) -> Tile:
         Tile(sums, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, target.lanes(sums), paired)
         for vectors in range(1, max(target.registers // 8, 3) + 1)
     ]
-    return min(tiles, key=cost)
+    return sorted(tiles, key=cost)[place]
 
 
 class Accumulators:

@@ -12,6 +12,7 @@ from braidflow.backends.common.program import Program
 from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, rounding
 from braidflow.backends.cpu.product.kernels import row_prefetcher, row_reader
+from braidflow.backends.cpu.product.leanings import leanings
 from braidflow.backends.cpu.product.tile import Accumulators, Tile, by_height, row_tiles
 from braidflow.backends.cpu.window import Window, clear
 from braidflow.backends.cpu.winograd import transforms
@@ -192,7 +193,8 @@ def convolve(
     result = rounding(program, result, columns)
     epilogue = result.epilogue
     panels, products = ceil_divide(columns, tile.columns), tiles * POINTS * run * columns
-    block = even_block(tiles, min(_BLOCK, max(tiles * panels // wanted_tasks(products), 4 * tile.rows)), tile.rows)
+    most = min(int(_BLOCK * leanings().rows), max(tiles * panels // wanted_tasks(products), 4 * tile.rows))
+    block = even_block(tiles, most, tile.rows)
     blocks, transposes = ceil_divide(tiles, block), columns > 1 and weights.strides[1] != 1
     order = "packed" if is_packed else "inputs" if transposes else "outputs"
     program.operations += 2 * window.rows * TAPS * run * columns

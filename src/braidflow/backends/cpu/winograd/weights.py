@@ -12,6 +12,7 @@ from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
 from braidflow.backends.cpu.product.epilogue import Finisher, Form, Unwritten
 from braidflow.backends.cpu.product.kernels import strip_reader
 from braidflow.backends.cpu.product.launch import SUM_OF_PIECES
+from braidflow.backends.cpu.product.leanings import leanings
 from braidflow.backends.cpu.product.tile import Tile, by_height
 from braidflow.backends.cpu.window import Window, clear
 from braidflow.backends.cpu.winograd import transforms
@@ -70,9 +71,9 @@ class _Task:
     def _address(self, table: Pointer, index: Value, side: int, row: Any, column: Any) -> Pointer:
         return self.builder.pointer_at((table + index * side**2 + column)[row * side], self.element)
 
-    def _places(self, row: Value) -> Callable[[Value], Value]:
+    def _places(self, row: Value, first_tap: Value | int = 0) -> Callable[[Value], Value]:
         """For an epilogue: where the taps of this output channel, and then of the next, start."""
-        return lambda tap: (self.result + (row * TAPS + tap) * self.all_columns).address() >> 2
+        return lambda tap: (self.result + (row * TAPS + first_tap + tap) * self.all_columns).address() >> 2
 
     def plane(self, width: int) -> Value:
         return self.chunk * width + PLANE_GAP
@@ -107,10 +108,9 @@ class _Task:
             panel = self.panels + (column // tile.columns * POINTS + point) * self.plane(tile.columns)
             strip = self.strips + (first_row // width * POINTS + point) * self.plane(width)
             if self.finisher is not None:
-                share = ceil_divide(width * TAPS, POINTS)
-                places = self._places(first_row)
+                share = builder.constant(ceil_divide(width * TAPS, POINTS), int64)
                 for at in range(0, tile.columns, 16):
-                    self.finisher.prefetch(lambda tap: places(point * share + tap), share, column + at)
+                    self.finisher.prefetch(self._places(first_row, point * share), share, column + at)
             for row in builder.range(0, rows, tile.rows):
                 # The strip's tiles fetch the next plane between them.
                 coming = strip + self.plane(width) + row * self.chunk
@@ -199,7 +199,8 @@ def weight_gradient(program: Program, result: Operand, grad: Operand, window: Wi
     """As `product.multiply_transposed`, for a window that `is_faster` accepts."""
     rows, columns, tile, tiles = result.shape[0], result.shape[1] // TAPS, register_tile(), tile_count(window)
     width, products = tile.strip.columns, tiles * POINTS * rows * columns
-    row_block, column_block = even_block(rows, _ROW_BLOCK, width), even_block(columns, _COLUMN_BLOCK, tile.columns)
+    row_block = even_block(rows, int(_ROW_BLOCK * leanings().rows), width)
+    column_block = even_block(columns, int(_COLUMN_BLOCK * leanings().cache), tile.columns)
     row_parts, wanted = ceil_divide(rows, row_block), wanted_tasks(products)
     pieces = min(ceil_divide(tiles, _CHUNK), ceil_divide(wanted, row_parts * ceil_divide(columns, column_block)))
     piece = ceil_divide(tiles, pieces)
