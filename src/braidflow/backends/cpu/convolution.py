@@ -63,7 +63,7 @@ def _taps(weight: Operand, extents: Shape, dilation: Shape, padding: Shape) -> l
     ]
 
 
-def uses_winograd(result: TensorMeta | Operand, weight: TensorMeta, form: Convolution) -> bool:
+def uses_winograd(result: TensorMeta, weight: TensorMeta, form: Convolution) -> bool:
     filters = Operand(0, weight.dtype, tuple(weight.shape), dense(weight.shape))
     taps = _taps(filters, filters.shape[2:], form.dilation, form.padding)
     window = Window(replaced(result.shape, 1), (), (), steps=form.stride, taps=taps)
@@ -207,8 +207,8 @@ def _input_gradient(
 
 def _gradient_takes_epilogue(grad: Operand, weight: TensorMeta, form: Convolution) -> bool:
     counts = replaced(grad.shape, 1)
-    if uses_winograd(grad, weight, form):
-        return winograd.sums_at_once(Window(counts, (), ()))
+    if weight.shape[2:] == (3, 3) and not winograd.sums_at_once(Window(counts, (), ())):
+        return False
     return form.groups == 1 and is_shallow(math.prod(counts), weight.shape[0], math.prod(weight.shape[1:]))
 
 

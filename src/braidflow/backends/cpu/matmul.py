@@ -79,7 +79,7 @@ def matrix_product(program: Program, result: Operand, left: Operand, right: Oper
 def _matmul(program: Program, ending: Ending, left: Operand, right: Operand) -> None:
     rank = max(left.ndim, right.ndim)
     is_plain = _runs_along(left, -1)
-    takes_epilogue = right.shape[-1] > 1 and (is_plain or is_shallow(*left.shape[:-3:-1], right.shape[-1]))
+    takes_epilogue = right.shape[-1] > 1 and (is_plain or is_shallow(left.shape[-1], left.shape[-2], right.shape[-1]))
     with ending(range(rank), takes_epilogue, rank == 2 and is_plain) as result:
         left, right = (each.expand((*result.shape[:-2], *each.shape[-2:])) for each in (left, right))
         matrix_product(program, result, left, right, None)

@@ -182,8 +182,8 @@ def multiply_transposed(
     arguments: dict[str, Any] = {"result": written}
     form = None
     if isinstance(written, Unwritten) or written.dtype is not tile.dtype:
-        epilogue = rounding(program, written, columns).epilogue
-        form, arguments = epilogue.form, epilogue.arguments(ceil_divide(rows, blocking.rows))
+        written = rounding(program, written, columns)
+        form, arguments = written.epilogue.form, written.epilogue.arguments(ceil_divide(rows, blocking.rows))
         arguments["result"] = written.offset * written.dtype.itemsize
         arguments["held"] = (blocking.rows if blocking.depth < points else tile.rows) * blocking.columns
     batch = [each._replace(result=stride) for each, stride in zip(batch, written.strides[-whole.ndim :])]

@@ -37,7 +37,7 @@ class Task:
         order = slice(None, None, -1 if keeps_rows else 1)
         grid[-2:] = grid[-2:][order]
         *batch, outer, inner = unravel(builder.task, grid)
-        column_index, row_index = (outer, inner)[order]
+        column_index, row_index = [outer, inner][order]
         self.first_row, self.first_column = row_index * row_block, column_index * column_block
         self.rows = minimum(rows - self.first_row, row_block)
         self.columns = minimum(columns - self.first_column, column_block)
