@@ -9,7 +9,7 @@ import pytest
 
 import braidflow as flow
 from braidflow import nn, optim
-from braidflow.graph import pipeline
+from braidflow.graph import encoding, pipeline
 from tests.graph.support import Trainer, assert_close, compiled, eager_step
 from tests.support import to_array
 
@@ -19,14 +19,16 @@ MOMENTUM = functools.partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
 @pytest.fixture
 def joined(monkeypatch):
     """The shapes of the parameters whose updates are joined."""
-    shapes, join = [], pipeline.FINAL["updates"]
+    shapes, join = [], pipeline.join_updates
 
     def spy(computation):
         result = join(computation)
         shapes.extend(tuple(node.outputs[0].meta.shape) for node in result.nodes if "+fused_update" in node.name)
+        # Ranks send each other their plans.
+        assert encoding.encode(encoding.decode(encoded := encoding.encode(result))) == encoded
         return result
 
-    monkeypatch.setitem(pipeline.FINAL, "updates", spy)
+    monkeypatch.setattr(pipeline, "join_updates", spy)
     return shapes
 
 
@@ -109,6 +111,20 @@ def test_a_large_batch_and_a_gradient_that_is_read_again_are_left_alone(joined):
     graph = Trainer(model, MOMENTUM([{"params": model.parameters(), "clip_grad_max_norm": 0.1}]))
     graph(flow.randn(5, 301), flow.arange(5))
     assert not joined
+
+
+def test_a_weight_that_lies_transposed():
+    layer = nn.Linear(301, 263)
+    layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T)
+    compare_with_eager(layer, flow.randn(5, 301))
+    assert layer.weight.stride() == (1, 263)
+
+
+def test_an_expanded_weight_is_refused():
+    layer = nn.Linear(301, 263)
+    layer.weight = nn.Parameter(flow.ones(301).expand(263, 301))
+    with pytest.raises(RuntimeError, match="share their memory"):
+        Trainer(layer, MOMENTUM(layer.parameters()))(flow.randn(5, 301), flow.arange(5))
 
 
 def test_a_bad_index_leaves_every_parameter_and_buffer_as_it_was(joined):

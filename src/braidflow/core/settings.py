@@ -146,18 +146,7 @@ OPENCL_TUNE = Setting(
 )
 PASSES = (
     *("dead_code", "stages", "common", "constants", "layout", "checkpoints", "recompute", "fusion", "sink"),
-    *(
-        "pipeline",
-        "reductions",
-        "gathers",
-        "patterns",
-        "scales",
-        "siblings",
-        "integers",
-        "packing",
-        "slopes",
-        "updates",
-    ),
+    *("pipeline", "reductions", "gathers", "patterns", "scales", "siblings", "integers", "packing", "slopes"),
 )
 SKIP_PASSES = Setting(
     "BRAIDFLOW_SKIP_PASSES",

@@ -44,8 +44,7 @@ JOINT: dict[str, Pass] = {
 }
 FINAL: dict[str, Pass] = {
     "dead_code": remove_dead_code,
-    "fusion": lambda computation: join_depthwise(fuse(computation)),
-    "updates": join_updates,
+    "fusion": lambda computation: join_updates(join_depthwise(fuse(computation))),
     "sink": sink_updates,
 }
 # With global tensors, the first see what all ranks do, and the others one rank's part.
