@@ -120,9 +120,10 @@ def test_a_weight_that_lies_transposed():
     assert layer.weight.stride() == (1, 263)
 
 
-def test_an_expanded_weight_is_refused():
-    layer = nn.Linear(301, 263)
-    layer.weight = nn.Parameter(flow.ones(301).expand(263, 301))
+@pytest.mark.parametrize("outputs", [5, 263])
+def test_an_expanded_weight_is_refused(outputs):
+    layer = nn.Linear(301, outputs)
+    layer.weight = nn.Parameter(flow.ones(301).expand(outputs, 301))
     with pytest.raises(RuntimeError, match="share their memory"):
         Trainer(layer, MOMENTUM(layer.parameters()))(flow.randn(5, 301), flow.arange(5))
 

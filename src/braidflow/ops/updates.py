@@ -7,7 +7,7 @@ from typing import Any
 
 from braidflow.core.meta import TensorMeta, common_device
 from braidflow.core.op import AS_THEY_LIE, Op
-from braidflow.core.strides import order_of
+from braidflow.core.strides import is_expanded, order_of
 from braidflow.ops.global_tensors import moved
 from braidflow.tensor import Tensor, apply, layouts
 
@@ -54,6 +54,10 @@ def fused_update(
     and the constants as they are; it returns the new (parameter, *states). Kernels are cached by `rule` and
     `constants`. If any gradient carries an error, nothing changes.
     """
+    if any(
+        not (layout := row[0]._layout).contiguous and is_expanded(layout.meta.shape, layout.strides) for row in rows
+    ):
+        raise RuntimeError("fused_update: elements of an expanded parameter share their memory; clone() it first")
     if len({(row[0]._storage, row[0]._offset) for row in rows}) < len(rows):
         # Rows of one launch run in parallel, so a parameter that is listed twice takes its updates in turn.
         for row in rows:

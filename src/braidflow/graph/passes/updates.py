@@ -10,7 +10,6 @@ import collections
 
 from braidflow.core.devices import CPU
 from braidflow.core.dtypes import float32
-from braidflow.core.strides import is_expanded
 from braidflow.graph.ir import FUSED, Computation, Node, Value, producers
 from braidflow.kernel.formula import Formula, Fusion, Head, Step
 from braidflow.ops.convolution import WEIGHT_GRAD
@@ -24,8 +23,6 @@ _LEAST_ELEMENTS = 1 << 16
 def _is_worth_joining(product: Node, row: tuple[Value, ...]) -> bool:
     meta = row[1].meta
     if product.op not in (WEIGHT_GRAD, MATMUL) or meta.device is not CPU or any(each.meta is not meta for each in row):
-        return False
-    if any(is_expanded(meta.shape, each.layout.strides) for each in row):
         return False
     kept = sum(each.meta.numel for each in product.operands)
     return meta.dtype is float32 and meta.numel >= max(kept, _LEAST_ELEMENTS)
