@@ -8,6 +8,7 @@ import pytest
 
 import braidflow as flow
 from braidflow import nn
+from braidflow.backends.cpu.depthwise import launch
 from tests.graph.support import Wrapped, assert_close, compiled
 
 F = nn.functional
@@ -54,8 +55,11 @@ def step_eagerly(model, x, loss=lambda y: y.sin().mean()):
     flow.optim.SGD(model.parameters(), 0.5).step()
 
 
+@pytest.mark.parametrize("smallest_tasks", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_a_random_block(seed):
+def test_a_random_block(seed, smallest_tasks, monkeypatch):
+    if smallest_tasks:
+        monkeypatch.setattr(launch, "_STAGED_SHARE", 0)
     model, shape = random_block(seed)
     twin, x = copy.deepcopy(model), flow.randn(shape, dtype=model[0].weight.dtype)
     names = step_in_graph(model, x)

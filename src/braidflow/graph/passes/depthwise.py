@@ -7,7 +7,6 @@ another, as after a batch norm and a ReLU, is never stored: its readers compute 
 from __future__ import annotations
 
 import collections
-import math
 from typing import Any
 
 from braidflow.graph.ir import FUSED, Computation, Node, Value
@@ -16,8 +15,8 @@ from braidflow.ops.convolution import CONVOLUTION, TRANSPOSED, WEIGHT_GRAD
 
 _GRADIENTS = "depthwise_gradients"
 _CHEAP = {"batch_norm_apply", "relu", "hardtanh", "leaky_relu", "add", "mul"}
-# A pixel is computed again for each line of the filter.
-_MOST_STEPS, _MOST_LINES = 3, 3
+# The pixels are computed again for the backward pass.
+_MOST_STEPS = 3
 
 
 def _as_fused(node: Node) -> Node:
@@ -95,7 +94,7 @@ def _takes_prologue(node: Node, image: Value) -> bool:
     if node.inputs[0] is not image or node.operands.count(image) > 1:
         return False
     if _depthwise_form(node, CONVOLUTION.name):
-        return math.prod(node.inputs[1].meta.shape[2:-1]) <= _MOST_LINES
+        return True
     return node.op is FUSED and getattr(node.attributes[0].head, "name", None) == _GRADIENTS
 
 

@@ -77,9 +77,8 @@ def depthwise(
     The prologue `before` applies to the source. With `sums_filter` the source is a gradient, and the prologue applies
     to an image that lies as the result does: the task also sums its piece of the filter's gradient.
     """
-    changes_source = before is not None and not sums_filter
     walk, weight, offsets = (
-        Walk(builder, element, rank, strip, changes_source),
+        Walk(builder, element, rank, strip),
         builder.buffer("weight", element),
         builder.table("offsets"),
     )
@@ -89,10 +88,15 @@ def depthwise(
     start, pitch, most_rows = builder.integers("held", 3)
     held, filled = (walk.table + start).as_type(tile.dtype), builder.variable(0)
     places = builder.local(dtypes.int64, MOST_HELD_ROWS + MOST_PIXELS)
-    change_at: Any = before and prologue.declare(builder, before, lanes)
+    staging = None
+    if before is not None and not sums_filter:
+        staging = prologue.Staging(walk, before, walk.table + start + (most_rows + MOST_PIXELS) * pitch)
     if sums_filter:
+        change_at: Any = before and prologue.declare(builder, before, lanes)
         image, piece = builder.buffer("image", element), _cleared_piece(walk, builder.integer("filter_size"))
     for entry, pixels, is_last in walk:
+        if staging is not None:
+            staging.reach(entry)
         first = filled.value
         for index in builder.range(pixels):
             places[first + index] = (entry[0] >> (element.itemsize.bit_length() - 1)) + index * walk.stride
@@ -100,17 +104,17 @@ def depthwise(
         steps = [minimum(pixel, pixels - 1) * walk.stride for pixel in range(strip.pixels if sums_filter else 0)]
         for channel, mask in walk.vectors(ragged):
             with builder.when(channel % tile.columns == 0):
-                walk.prefetch(entry, channel)
+                if staging is None:
+                    walk.prefetch(entry, channel)
                 coming = places[first] + strip.pixels * (walk.stride + channel)
                 finisher.prefetch(lambda row, start=coming: start + row * tile.columns, zero + strip.pixels, zero)  # type: ignore[misc]
                 for pixel in range(strip.pixels) if sums_filter else ():
                     (image + coming + pixel * tile.columns).prefetch(level=2)
-            change = change_at(channel, mask) if changes_source else None
             sums = [builder.variable(0, tile.dtype, lanes) for _ in range(strip.pixels)]
             for line in builder.range(walk.lines):
                 own = offsets + line * len(strip.shifts)
                 factors = [(weight + own[tap] + channel).load(lanes, mask) for tap in range(len(strip.shifts))]
-                for pixel, tap, value in walk.terms(entry, line, channel, mask, change):
+                for pixel, tap, value in walk.terms(entry, line, channel, mask):
                     sums[pixel].value = fma(value, factors[tap], sums[pixel].value)
             for pixel, total in enumerate(sums):
                 (held + (first * pitch + channel) + pixel * pitch).store(total.value)

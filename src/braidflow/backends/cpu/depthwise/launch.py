@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from braidflow.backends.common.elementwise import TASK_ELEMENTS, copy
@@ -11,6 +12,7 @@ from braidflow.backends.common.reduction import reduce_elements
 from braidflow.backends.cpu.depthwise import kernels
 from braidflow.backends.cpu.depthwise.prologue import Prologue
 from braidflow.backends.cpu.depthwise.strips import BLOCK, MOST_PIXELS, Strip
+from braidflow.backends.cpu.product.blocking import even_block, wanted_tasks
 from braidflow.backends.cpu.product.epilogue import rounding
 from braidflow.backends.cpu.product.launch import SUM_OF_PIECES
 from braidflow.backends.cpu.window import Window
@@ -25,6 +27,8 @@ _LONGEST_LINE = 7
 # Results wait for their epilogue in the first cache.
 _HELD_ELEMENTS = 2048
 _MOST_PIECES = 64
+# The part of the core's cache for the source that a prologue has changed.
+_STAGED_SHARE = 0.5
 
 
 class _Launch:
@@ -50,8 +54,8 @@ class _Launch:
             steps=(*window.steps[:-1], self.strip.advance),
             taps=[(*line[:-1], line[-1] + place, 0) for line in self.lines for place in self.strip.reads],
         )
-        # In 64-bit words: the two tables and the zeros.
-        self.used = round_up(2 * (len(self.window.taps) + 1) * BLOCK + channels + 16, 8)
+        # In 64-bit words: the table and the zeros.
+        self.used = round_up((len(self.window.taps) + 1) * BLOCK + channels + 16, 8)
         self.task_strips = round_up(ceil_divide(TASK_ELEMENTS, pixels * channels), BLOCK // 4)
         self.operations = 2 * window.rows * channels * len(window.taps) // spread
         program.operations += self.operations
@@ -60,6 +64,26 @@ class _Launch:
     @property
     def tasks(self) -> int:
         return ceil_divide(self.window.rows, self.task_strips)
+
+    def stage(self, itemsize: int) -> list[range]:
+        """Cuts tasks of whole rows whose part of the dense source fits the core's cache, and gives those parts."""
+        window, shifts = self.window, [tap[0] for tap in self.window.taps]
+        height, step, count = window.counts[1], window.steps[0], window.counts[0] * window.counts[1]
+        row_size = math.prod(window.limits[1:]) * self.channels
+        fitting = int(current_target().cache_bytes * _STAGED_SHARE) // (step * row_size * itemsize)
+        # A task computes again the rows that it shares with its neighbours, so it needs more of its own.
+        fewest = ceil_divide(2 * (max(shifts) - min(shifts)), step)
+        rows = even_block(count, max(min(fitting, count // wanted_tasks(8 * self.operations)), fewest), 1)
+        self.task_strips = rows * window.rows // count
+
+        def offset(row: int, shift: int) -> int:
+            within = min(max(row % height * step + shift, 0), window.limits[0])
+            return (row // height * window.limits[0] + within) * row_size
+
+        return [
+            range(offset(first, min(shifts)), offset(min(first + rows, count) - 1, max(shifts) + 1))
+            for first in range(0, count, rows)
+        ]
 
     def __call__(self, built: Kernel, held: int = 0, /, **arguments: Any) -> None:
         extents = self.window.rows, self.task_strips, self.channels, len(self.lines), self.width, self.stride
@@ -116,10 +140,12 @@ def convolve(
     pitch, rows = round_up(channels, 32) + 16, min(ceil_divide(_HELD_ELEMENTS, channels), kernels.MOST_HELD_ROWS)
     if filter_sums:
         program.operations += launch.operations
+    staged = launch.stage(source.dtype.itemsize) if prologue and not filter_sums else []
     forms = epilogue.form, prologue and prologue.form, filter_sums is not None
     launch(
         kernels.depthwise(result.dtype, window.rank, launch.strip, launch.ragged, bias is not None, *forms),
-        (rows + MOST_PIXELS) * pitch,
+        (rows + MOST_PIXELS) * pitch + ceil_divide(max(map(len, staged), default=0) * source.dtype.itemsize, 8),
+        first_elements=[each.start for each in staged],
         source=source,
         on_grid=result.offset * result.dtype.itemsize,
         weight=weight,

@@ -1,4 +1,4 @@
-"""An image that is never stored: kernels compute each vector of it from another image, as they read that."""
+"""An image that is never stored: kernels compute it from another image, as they read that."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from typing import NamedTuple
 from braidflow.backends.common.elementwise import map_elements
 from braidflow.backends.common.operand import Operand
 from braidflow.backends.common.program import Program
+from braidflow.backends.cpu.depthwise.strips import BLOCK, Walk
 from braidflow.backends.cpu.product.epilogue import Epilogue, Form, Sides
-from braidflow.kernel import Builder, Value
+from braidflow.kernel import Builder, Pointer, Value
 from braidflow.kernel.formula import STORE, Formula
+from braidflow.kernel.math import maximum
+
+# How far the prefetches run ahead, in bytes.
+_AHEAD = 8192
 
 
 class Prologue(NamedTuple):
@@ -42,3 +47,30 @@ def declare(builder: Builder, form: Form, lanes: int) -> Callable[[Value, Value 
         return lambda value: form.formula(value, *values)[0]
 
     return at
+
+
+class Staging:
+    """Makes a walk read a copy in scratch memory, so that a pixel is computed once for all the taps that meet it."""
+
+    def __init__(self, walk: Walk, form: Form, space: Pointer) -> None:
+        """`space` lies after the walk's zeros, and holds the source from the task's first element."""
+        builder = walk.builder
+        self.walk, self.source, self.change_at = walk, walk.source, declare(builder, form, 2 * walk.lanes)
+        self.done = builder.variable(builder.table("first_elements")[builder.task])
+        walk.source = space.as_type(walk.element) + -self.done.value
+
+    def reach(self, entry: Pointer) -> None:
+        """Up to the last pixel that this strip reads."""
+        walk, builder, lanes = self.walk, self.walk.builder, 2 * self.walk.lanes
+        last, places = builder.variable(0), len(walk.strip.reads)
+        for line in builder.range(walk.lines):
+            for place in range(places):
+                last.value = maximum(last.value, entry[(line * places + place + 1) * BLOCK])
+        end = ((last.value - walk.source.address()) >> (walk.element.itemsize.bit_length() - 1)) + 1
+        for pixel in builder.range(self.done.value, end, walk.channels):
+            for channel, mask in builder.vectors(0, walk.channels, lanes):
+                original = self.source + (pixel + channel)
+                for offset in range(0, lanes, 64 // walk.element.itemsize):
+                    (original + (offset + _AHEAD // walk.element.itemsize)).prefetch(level=2)
+                (walk.source + (pixel + channel)).store(self.change_at(channel, mask)(original.load(lanes, mask)), mask)
+            self.done.value = pixel + walk.channels

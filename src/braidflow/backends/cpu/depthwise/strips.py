@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from braidflow.backends.cpu.window import WindowWalker, clear
@@ -46,7 +46,7 @@ class Strip(NamedTuple):
 class Walk:
     """A task's strips. Its window has a row for each strip, and a tap for each place in each line."""
 
-    def __init__(self, builder: Builder, element: dtype, rank: int, strip: Strip, marks_padding: bool = False) -> None:
+    def __init__(self, builder: Builder, element: dtype, rank: int, strip: Strip) -> None:
         self.builder, self.element, self.strip, self.walker = builder, element, strip, WindowWalker(builder, rank)
         self.lanes = builder.target.lanes(dtypes.arithmetic_type(element))
         self.strips, self.task_strips, self.channels, self.lines, self.width, self.stride = builder.integers(
@@ -54,9 +54,7 @@ class Walk:
         )
         self.source, self.on_grid = builder.buffer("source", element), builder.buffer("on_grid", element)
         self.table = builder.scratch(dtypes.int64)
-        # A second table of the same shape has all bits set where the first does not point at the padding.
-        self.marks_padding, self.table_size = marks_padding, (self.walker.tap_count + 1) * BLOCK
-        self.zeros = (self.table + 2 * self.table_size).as_type(element)
+        self.zeros = (self.table + (self.walker.tap_count + 1) * BLOCK).as_type(element)
         clear(builder, self.zeros, self.channels)
 
     def __iter__(self) -> Iterator[tuple[Pointer, Value, Value]]:
@@ -67,34 +65,19 @@ class Walk:
         for start in builder.range(first, last, BLOCK):
             count = minimum(last - start, BLOCK)
             self.walker.tabulate(self.table, pitch, start, count, self.source, self.zeros, self.on_grid)
-            wide = builder.target.lanes(dtypes.int64)
-            for at in builder.range(0, self.table_size, wide) if self.marks_padding else ():
-                is_inside = (self.table + at).load(wide) != self.zeros.address()
-                (self.table + self.table_size + at).store(-is_inside.cast(dtypes.int64))
             for index in builder.range(count):
                 remaining = self.width - (start + index) % self.walker.counts[-1] * pixels
                 yield self.table + index, minimum(remaining, pixels), start + index + 1 == last
 
     def terms(
-        self,
-        entry: Pointer,
-        line: Value,
-        channel: Value,
-        mask: Value | None,
-        change: Callable[[Value], Value] | None = None,
+        self, entry: Pointer, line: Value, channel: Value, mask: Value | None
     ) -> Iterator[tuple[int, int, Value]]:
-        """Each pixel and tap of one line, with the source's vector that they multiply. Padding stays zero."""
+        """Each pixel and tap of one line, with the source's vector that they multiply."""
         reads = self.strip.reads
         for place, uses in enumerate(reads.values(), 1):
             slot = entry + line * (len(reads) * BLOCK) + place * BLOCK
             value = (self.builder.pointer_at(slot[0], self.element) + channel).load(self.lanes, mask)
-            if change is not None:
-                value = self.within_image(slot, change(value))
             yield from ((pixel, tap, value) for pixel, tap in uses)
-
-    def within_image(self, slot: Pointer, value: Value) -> Value:
-        bits = dtypes.int64 if value.dtype is dtypes.float64 else dtypes.int32
-        return (value.bitcast(bits) & (slot + self.table_size).as_type(bits)[0]).bitcast(value.dtype)
 
     def holds_image(self, entry: Pointer, line: Value) -> dict[tuple[int, int], Value]:
         """For each pixel and tap of one line, whether it reads the image and not its padding."""
