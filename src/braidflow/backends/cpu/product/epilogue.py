@@ -192,14 +192,6 @@ class Finisher:
             for line, total in zip(self.sums, totals):
                 (line + column).store((line + column).load(lanes, mask) + total.value.cast(dtypes.float64), mask)
 
-    def finish_by_rows(
-        self, values: Pointer, place: Callable[[Value], Value], rows: Value, columns: Value, pitch: Value
-    ) -> None:
-        """For long rows: walked down their columns, several operands' lines would crowd a few of the cache's sets."""
-        zero = self.builder.constant(0, dtypes.int64)
-        for row in self.builder.range(rows):
-            self.finish(values + row * pitch, None, lambda index: place(row + index), zero + 1, (zero, columns))  # noqa: B023
-
     def _term_types(self, sides: Sequence[Any]) -> list[dtype]:
         trial = Builder("trial", self.builder.target)
         values = [trial.constant(0, kind, self.lanes) for kind in (self.tile.dtype, *(s.dtype for s in sides))]

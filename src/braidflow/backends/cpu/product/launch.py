@@ -17,6 +17,7 @@ from braidflow.backends.cpu.product.epilogue import Unwritten, rounding
 from braidflow.backends.cpu.product.leanings import leanings
 from braidflow.backends.cpu.product.streaming import is_streamed, multiply_streamed
 from braidflow.backends.cpu.product.tile import Tile, choose_tile, is_paired
+from braidflow.backends.cpu.product.transposed import PANEL_GAP, transposed_product
 from braidflow.backends.cpu.window import Window
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
@@ -195,16 +196,14 @@ def multiply_transposed(
     in_place = is_read_little and result.dtype is tile.dtype and rows % tile.rows in (0, *tile.heights)
     launch_product(
         program,
-        kernels.transposed_product(
-            tile, result.dtype, written.dtype, window.rank, len(batch) + 1, narrow, in_place, form
-        ),
+        transposed_product(tile, result.dtype, written.dtype, window.rank, len(batch) + 1, narrow, in_place, form),
         tile,
         window,
         [*batch, Batch(pieces, result=written.strides[0])],
         (rows, columns, columns // len(window.taps)),
         blocking,
         blocking.depth,
-        (tile.steps(blocking.depth) + kernels.PANEL_GAP) * blocking.columns,
+        (tile.steps(blocking.depth) + PANEL_GAP) * blocking.columns,
         strips=tile.steps(blocking.depth) * tile.strip.columns,
         left=left,
         right=right,
