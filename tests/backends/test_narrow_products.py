@@ -126,7 +126,7 @@ def test_the_inner_loops_for_zen_are_only_loads_and_dot_products():
     tile, rounding = choose_tile(ZEN, flow.bfloat16, 64), Form(Formula((), (0,)), (), (flow.bfloat16,))
     with cross_compiling(ZEN):
         forward = kernels.product(tile, flow.bfloat16, 2, 1, True, False, rounding, False)
-        weight_gradient = transposed_product(tile, flow.bfloat16, flow.bfloat16, 2, 2)
+        weight_gradient = transposed_product(tile, flow.bfloat16, flow.bfloat16, 2, 2, False, False, rounding)
     for kernel in (forward, weight_gradient):
         loops = re.findall(r"^(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1$", kernel.assembly(), re.MULTILINE)
         body = max((body for _, body in loops), key=lambda body: body.count("vdpbf16ps"))
@@ -141,7 +141,7 @@ def test_each_way_of_multiplying_has_its_own_cache_entry():
         target = dataclasses.replace(ZEN, **change)
         with cross_compiling(target):
             tile = choose_tile(target, flow.bfloat16, 16)
-            symbols.add(transposed_product(tile, flow.bfloat16, flow.bfloat16, 0, 2).symbol)
+            symbols.add(transposed_product(tile, flow.bfloat16, flow.float32, 0, 2).symbol)
     assert len(symbols) == 4
 
 
