@@ -1,4 +1,4 @@
-"""Calls the cuBLAS that CuPy has loaded.
+"""Calls cuBLAS.
 
 CuPy's own wrappers refuse a stream that is being recorded, and cannot set a workspace, so these go through ctypes.
 """
@@ -11,7 +11,6 @@ import threading
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from braidflow.backends.cuda import load_cupy
 from braidflow.backends.gpu.driver import Place
 from braidflow.core import dtypes
 from braidflow.core.dtypes import dtype
@@ -83,9 +82,10 @@ def gemm_call(gemm: Gemm, types: Types, first: int, second: int, result: int) ->
 @functools.cache
 def _library() -> Any:
     try:
-        # Looking a name up in CuPy's module also searches the libraries that it links.
-        library = ctypes.CDLL(load_cupy().cuda.cublas.__file__)
-    except ImportError as error:
+        from cuda.pathfinder import load_nvidia_dynamic_lib  # type: ignore[import-untyped]
+
+        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    except (ImportError, RuntimeError) as error:
         raise RuntimeError(f"cuBLAS comes with the cuda extra ({error}): pip install 'braidflow[cuda]'") from None
     for name, parameters in PARAMETERS.items():
         getattr(library, name).argtypes = parameters
