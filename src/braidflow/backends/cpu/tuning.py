@@ -90,12 +90,12 @@ def seconds(programs: Sequence[Program], operands: Sequence[np.ndarray | None]) 
     return [statistics.median(own) for own in zip(*rounds[1:])]
 
 
-def _search(plan: Callable[[Leanings], Program]) -> Leanings:
+def _search(plan: Callable[[Leanings], Program], untuned: Program) -> Leanings:
     """One leaning after another, each on top of those that have won."""
-    best, first = Leanings(), plan(Leanings())
+    best = Leanings()
     operands = [
         _zeros(each.span * each.meta.dtype.itemsize) if isinstance(each, Layout) else None
-        for each in (*first.input_layouts, *first.output_layouts)
+        for each in (*untuned.input_layouts, *untuned.output_layouts)
     ]
     _native.wait_for_rest()
     for name, values in ALTERNATIVES.items():
@@ -120,7 +120,7 @@ def _choose(plan: Callable[[Leanings], Program]) -> Leanings:
     key = "tuned_" + hashlib.sha256(problem.encode()).hexdigest()[:40]
     if (stored := disk_cache.read(key)) is not None:
         return Leanings(*json.loads(stored))
-    winner = _search(plan)
+    winner = _search(plan, untuned)
     disk_cache.write(key, json.dumps(winner).encode())
     return winner
 

@@ -7,7 +7,9 @@ as the gradient would have, so it is done only where they are no larger: at smal
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 
+from braidflow.backends.common.updates import update_rows
 from braidflow.core.devices import CPU
 from braidflow.core.dtypes import float32
 from braidflow.graph.ir import FUSED, Computation, Node, Value, producers
@@ -20,7 +22,7 @@ from braidflow.ops.updates import FUSED_UPDATE
 _LEAST_ELEMENTS = 1 << 16
 
 
-def _is_worth_joining(product: Node, row: tuple[Value, ...]) -> bool:
+def _is_worth_joining(product: Node, row: Sequence[Value]) -> bool:
     meta = row[1].meta
     if product.op not in (WEIGHT_GRAD, MATMUL) or meta.device is not CPU or any(each.meta is not meta for each in row):
         return False
@@ -28,7 +30,7 @@ def _is_worth_joining(product: Node, row: tuple[Value, ...]) -> bool:
     return meta.dtype is float32 and meta.numel >= max(kept, _LEAST_ELEMENTS)
 
 
-def _joined(product: Node, update: Node, row: tuple[Value, ...], outputs: tuple[Value, ...]) -> Node:
+def _joined(product: Node, update: Node, row: Sequence[Value], outputs: Sequence[Value]) -> Node:
     rule, constants, width, count = update.attributes
     parameter, gradient, *states = row
     sides = parameter, *states, *update.inputs[width * count :]
@@ -40,7 +42,7 @@ def _joined(product: Node, update: Node, row: tuple[Value, ...], outputs: tuple[
         op=FUSED,
         inputs=(*product.inputs, *sides),
         attributes=(Fusion(formula, gradient.meta.shape, (), head),),
-        outputs=outputs,
+        outputs=tuple(outputs),
         label=f"{product.name}+{update.name}",
     )
 
@@ -58,8 +60,8 @@ def join_updates(computation: Computation) -> Computation:
             continue
         rule, constants, width, count = node.attributes
         inputs, outputs = list[Value](), list[Value]()
-        for index in range(count):
-            row, own = node.inputs[index * width :][:width], node.outputs[index * (width - 1) :][: width - 1]
+        rows = update_rows(node.inputs, width, count)
+        for row, own in zip(rows, update_rows(node.outputs, width - 1, count)):
             product = made_by.get(row[1])
             if product is not None and readers[row[1]] == 1 and _is_worth_joining(product, row):
                 nodes.append(_joined(product, node, row, own))

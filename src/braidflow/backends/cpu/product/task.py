@@ -34,10 +34,10 @@ class Task:
         row_block, column_block, self.depth_block = builder.integers("blocks", 3)
         self.pitch = builder.integer("pitch")
         grid = builder.integers("grid", batch_rank + 2)
-        order = slice(None, None, -1 if keeps_rows else 1)
-        grid[-2:] = grid[-2:][order]
+        if keeps_rows:
+            grid[-2], grid[-1] = grid[-1], grid[-2]
         *batch, outer, inner = unravel(builder.task, grid)
-        column_index, row_index = [outer, inner][order]
+        row_index, column_index = (outer, inner) if keeps_rows else (inner, outer)
         self.first_row, self.first_column = row_index * row_block, column_index * column_block
         self.rows = minimum(rows - self.first_row, row_block)
         self.columns = minimum(columns - self.first_column, column_block)
