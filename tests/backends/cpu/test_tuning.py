@@ -82,3 +82,12 @@ def test_a_predictor_tunes_when_it_is_asked_to(trials):
         results += predictor.run({port.name: np.ones(port.shape, "f") for port in predictor.inputs})[:1]
         assert bool(trials) == tune
     np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-5)
+
+
+def test_each_count_of_a_predictors_threads_has_its_own_winners(trials):
+    model, is_timed = dense(batch=256, width=256)[0], []
+    for threads in (1, 3, 1):
+        flow.lite.Predictor(model, threads=threads, tune=True)
+        is_timed.append(bool(trials))
+        trials.clear()
+    assert is_timed == [True, True, False]

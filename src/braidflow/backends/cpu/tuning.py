@@ -42,6 +42,13 @@ def tuning() -> Iterator[None]:
         _enabled.reset(token)
 
 
+def _threads() -> int:
+    """Those that will run the product: a predictor has a count of its own."""
+    own = _native.swap_own_threads(0)
+    _native.swap_own_threads(own)
+    return own or _native.get_threads()
+
+
 def _planned(empty: Program, schedule: Schedule, arguments: Sequence[Any], chosen: Leanings) -> Program:
     program = copy.copy(empty)
     program.output_layouts, program.temporaries, program.launches = [*empty.output_layouts], [], []
@@ -72,7 +79,7 @@ def _runner(program: Program, operands: Sequence[np.ndarray | None]) -> Callable
     plan = new_plan(program.device, program.name, [], [], [], launches, False, [], [], 0, 0)
 
     def run(_alive: Any = blocks) -> float:
-        outer = _native.swap_own_threads(_native.get_threads())
+        outer = _native.swap_own_threads(_threads())
         try:
             start = time.perf_counter()
             plan.run(())
@@ -116,7 +123,7 @@ def _choose(plan: Callable[[Leanings], Program]) -> Leanings:
     if untuned.operations < _LEAST_OPERATIONS:
         return Leanings()
     # A kernel's symbol covers the processor, and its arguments the sizes.
-    problem = repr((_description(untuned), _native.get_threads(), ALTERNATIVES))
+    problem = repr((_description(untuned), _threads(), ALTERNATIVES))
     key = "tuned_" + hashlib.sha256(problem.encode()).hexdigest()[:40]
     if (stored := disk_cache.read(key)) is not None:
         return Leanings(*json.loads(stored))
